@@ -6,9 +6,9 @@ import shlex
 import shutil
 from pathlib import Path
 
+import fakes
 import numpy as np
 import pytest
-import stand_ins
 import tensorflow as tf
 from PIL import Image
 
@@ -57,8 +57,8 @@ def run_commands(block):
 def working_directory(tmp_path, monkeypatch):
     """A directory with photos in it, where `keras.datasets` needs no download."""
     monkeypatch.chdir(tmp_path)
-    stand_ins.cifar10(monkeypatch.setattr)
-    x, y = stand_ins.photos(240)
+    fakes.cifar10(monkeypatch.setattr)
+    x, y = fakes.photos(240)
     for index in np.flatnonzero(y < 3):
         path = Path("new-photos" if index >= 200 else "photos", f"digit {y[index, 0]}")
         path.mkdir(parents=True, exist_ok=True)

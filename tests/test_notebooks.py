@@ -26,7 +26,7 @@ def test_the_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    local = f"import sys; sys.path.append({str(TESTS)!r}); import stand_ins; stand_ins.cifar10()"
+    local = f"import sys; sys.path.append({str(TESTS)!r}); import fakes; fakes.cifar10()"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(local))
     NotebookClient(notebook, timeout=900).execute(cwd=str(tmp_path))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

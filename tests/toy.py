@@ -142,7 +142,7 @@ def compute_cross_entropy(labels, logits):
 
 
 def run_python(*arguments, start=subprocess.run, **environment):
-    """Run Python in a process of its wrapper_kwargs, which can import this module."""
+    """Run Python in a subprocess that can import this module."""
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     return start(
         [sys.executable, *map(str, arguments)],

@@ -2,7 +2,7 @@ import csv
 from dataclasses import replace
 
 import pytest
-from stand_ins import save_arrays
+from fakes import save_arrays
 
 from keras_selectaugment.experiments import comparison
 from keras_selectaugment.experiments.results import PUBLISHED

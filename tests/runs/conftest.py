@@ -2,7 +2,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from stand_ins import save_arrays, train_run
+from fakes import save_arrays, train_run
 
 from keras_selectaugment.runs import Run
 from keras_selectaugment.runs.settings import Settings

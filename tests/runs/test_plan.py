@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from stand_ins import make_data
+from fakes import make_data
 
 from keras_selectaugment.runs import plan
 from keras_selectaugment.runs.builders import build_network

@@ -3,7 +3,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from stand_ins import make_data
+from fakes import make_data
 
 from keras_selectaugment.data.batches import ShuffledBatches
 from keras_selectaugment.runs import builders

@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from stand_ins import Interrupt, make_data, train_run
+from fakes import Interrupt, make_data, train_run
 
 from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.runs import Run

@@ -17,7 +17,7 @@ from keras_selectaugment.search import Settings, search_policy
 from keras_selectaugment.search.migration import FORMAT_VERSION, METADATA_KEY
 from keras_selectaugment.search.study import find_study
 
-FIXTURES = Path(__file__).parent
+FIXTURES = Path(__file__).parents[1] / "fixtures/studies"
 Y = np.arange(20) % 2
 X = (np.arange(20 * 8 * 12).reshape(20, 8, 12) * 37 % 100 + 155 * Y[:, None, None]).astype("uint8")
 FORMAT_1_SETTINGS = Settings(epochs=1, batch_size=8)

@@ -12,7 +12,7 @@ import keras_selectaugment as ksa
 from keras_selectaugment.storage.migration import migrate_state
 
 pytestmark = pytest.mark.core
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures/models"
 
 
 def open_fixture(name):
@@ -92,7 +92,8 @@ def test_format_2_without_a_pool_keeps_its_loss_increase_as_harm():
 
 
 def test_tuned_layer_of_format_1_keeps_its_settings():
-    layer = ksa.augment.Tuned.load(FIXTURES / "tuned1.json")
-    stored = json.loads((FIXTURES / "tuned1.json").read_text())["settings"]
+    path = FIXTURES.parent / "policies/tuned1.json"
+    layer = ksa.augment.Tuned.load(path)
+    stored = json.loads(path.read_text())["settings"]
     assert layer.settings == stored and len(stored) > 10
     assert layer.never == ("erase",) and layer.value_range == (0, 255)

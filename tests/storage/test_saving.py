@@ -94,7 +94,7 @@ def test_h5_checkpoint_that_would_not_be_complete_is_refused_before_training(mis
 
 
 def test_h5_file_of_format_2_restores_the_classifier_and_the_step_count():
-    fixtures = Path(__file__).parent / "fixtures"
+    fixtures = Path(__file__).parents[1] / "fixtures/models"
     model = toy.build_wrapper(toy.build_convnet(), "cutout", "fixed")
     model.load_weights(fixtures / "format2_fixed.h5")
     expected = np.load(fixtures / "format2_fixed_expected.npz")["outputs"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from keras_selectaugment.augment import OPERATIONS, load_policy, save_policy
 from keras_selectaugment.augment.policies.tables import build_policy_table
 
-FIXTURE = Path(__file__).with_name("policy_v1.json")
+FIXTURE = Path(__file__).parents[2] / "fixtures/policies/policy_v1.json"
 STEPS = st.tuples(st.sampled_from(OPERATIONS), st.floats(0, 1), st.integers(0, 9))
 
 

@@ -12,7 +12,7 @@ from keras_selectaugment.augment import OPERATIONS, AutoAugment, load_policy, sa
 from keras_selectaugment.augment.policies.ranges import RANGES, build_amount_table
 from keras_selectaugment.augment.policies.tables import read_policy
 
-DIRECTORY = Path(__file__).parent
+FIXTURES = Path(__file__).parents[2] / "fixtures/policies"
 
 
 def test_cifar_ranges_match_reference_implementation():
@@ -39,7 +39,7 @@ def test_cifar_policy_rarely_produces_black_or_mostly_filled_images():
 def test_policy_file_stores_its_ranges(tmp_path):
     names = [read_policy(name)[1] for name in ("cifar10", "svhn", "imagenet")]
     assert names == ["cifar", "cifar", "standard"]
-    assert AutoAugment(DIRECTORY / "policy_v1.json").ranges == "standard"
+    assert AutoAugment(FIXTURES / "policy_v1.json").ranges == "standard"
     save_policy(load_policy("svhn"), tmp_path / "p.json", ranges="cifar")
     assert AutoAugment.from_config(AutoAugment(tmp_path / "p.json").get_config()).ranges == "cifar"
     assert AutoAugment(tmp_path / "p.json", ranges="wide").ranges == "wide"
@@ -48,7 +48,7 @@ def test_policy_file_stores_its_ranges(tmp_path):
 
 @pytest.mark.core
 def test_stored_layers_without_ranges_use_standard_ranges():
-    policy, rand, trivial, *_ = keras.saving.load_model(DIRECTORY / "layers_v1.keras").layers
+    policy, rand, trivial, *_ = keras.saving.load_model(FIXTURES / "layers_v1.keras").layers
     assert policy.ranges == rand.ranges == trivial.ranges == "standard" and rand.level == 2.5
     images = (np.arange(16 * 20 * 24 * 3) ** 2 % 211).reshape(16, 20, 24, 3).astype("uint8")
     result = ops.convert_to_numpy(policy(images)).astype(int).ravel()

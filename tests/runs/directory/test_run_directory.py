@@ -3,7 +3,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from stand_ins import read_files, save_arrays, train_run
+from fakes import read_files, save_arrays, train_run
 
 from keras_selectaugment import runs
 from keras_selectaugment.files import TEMPORARY_PREFIX

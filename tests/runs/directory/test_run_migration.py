@@ -13,8 +13,8 @@ import h5py
 import keras
 import numpy as np
 import pytest
+from fakes import read_files, train_run
 from PIL import Image
-from stand_ins import read_files, train_run
 
 from keras_selectaugment import runs
 from keras_selectaugment.runs import Run
@@ -24,7 +24,7 @@ from keras_selectaugment.runs.evaluation import evaluate_run
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
 
-FIXTURES = Path(__file__).parent
+FIXTURES = Path(__file__).parents[2] / "fixtures/runs"
 OPTIONS = {
     1: {"data": "scans", "network": "wrn-10-1", "epochs": 4, "batch_size": 16, "intervals": 20},
     2: {"data": "photos", "network": "wrn-10-1", "epochs": 4, "batch_size": 8, "image_size": 8},

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
-from stand_ins import read_files
+from fakes import read_files
 
 from keras_selectaugment import runs
 from keras_selectaugment.data import DecodeConfig

@@ -1,7 +1,7 @@
 """Each policy finds an answer that was planted, through `fit`, and not with a learning rate of 0.
 
 The classifier is fixed and right: the first pixel row says the class. A bright last pixel row
-marks the images that `Spoil` ruins.
+marks the images that `Corruption` corrupts.
 """
 
 import keras
@@ -15,7 +15,7 @@ from keras_selectaugment.augment.base import Augmentation, labels_kept
 from keras_selectaugment.selectors import OnlineRL, OnlyChild, OnlyParent, Paper
 
 
-class Spoil(Augmentation):
+class Corruption(Augmentation):
     """Scales the evidence for the class: by one factor in marked images, another elsewhere."""
 
     needs_value_range = False
@@ -69,30 +69,30 @@ def batches_after(model, count=12):
     [(0.0, 3e-3, 0, 0.1), (3.0, 3e-3, 0.9, 1), (0.0, 0, 0.4, 0.6)],
 )
 def test_the_papers_parent_learns_the_best_ratio(factor, rate, low, high):
-    _, logs = trained(Spoil(factor, factor), OnlyParent(parent_learning_rate=rate))
+    _, logs = trained(Corruption(factor, factor), OnlyParent(parent_learning_rate=rate))
     assert low <= np.mean(logs["augment_ratio"][-3:]) <= high
 
 
 @pytest.mark.parametrize("selector", [Paper, OnlyChild, OnlineRL])
 @pytest.mark.slow
-def test_the_papers_children_learn_which_rows_are_ruined(selector):
-    """Whichever rows are ruined: weights that start in the right place could not pass both."""
-    for ruined_is_marked in (True, False):
-        spoil = Spoil(*((0.4, 3.0) if ruined_is_marked else (3.0, 0.4)))
+def test_the_papers_children_learn_which_rows_are_corrupted(selector):
+    """Whichever rows are corrupted: weights that start in the right place could not pass both."""
+    for corrupted_is_marked in (True, False):
+        corruption = Corruption(*((0.4, 3.0) if corrupted_is_marked else (3.0, 0.4)))
         selected, marked, _ = batches_after(
-            trained(spoil, selector(child_learning_rate=1e-2), 40)[0]
+            trained(corruption, selector(child_learning_rate=1e-2), 40)[0]
         )
-        ruined = marked == ruined_is_marked
+        corrupted = marked == corrupted_is_marked
         # A batch that is selected almost whole, or hardly at all, leaves the child no choice.
         free = np.repeat(abs(selected.reshape(-1, 32).mean(axis=1) - 0.5) < 0.25, 32)
-        assert selected[free & ~ruined].mean() - selected[free & ruined].mean() > 0.5
+        assert selected[free & ~corrupted].mean() - selected[free & corrupted].mean() > 0.5
 
 
 @pytest.mark.slow
 def test_the_papers_child_fails_without_learning():
     choices = [
         batches_after(
-            trained(Spoil(*f), Paper(parent_learning_rate=0, child_learning_rate=0), 2)[0]
+            trained(Corruption(*f), Paper(parent_learning_rate=0, child_learning_rate=0), 2)[0]
         )[0]
         for f in ((0.4, 3.0), (3.0, 0.4))
     ]
@@ -102,7 +102,7 @@ def test_the_papers_child_fails_without_learning():
 @pytest.mark.parametrize("rate", [3e-3, 0])
 @pytest.mark.slow
 def test_the_papers_operation_policy_avoids_a_harmful_operation(rate):
-    pool = [Spoil(0.8, 0.8), Spoil(-1.0, -1.0)]
+    pool = [Corruption(0.8, 0.8), Corruption(-1.0, -1.0)]
     selected, _, factor = batches_after(trained(pool, Paper(child_learning_rate=rate))[0])
     assert ((factor[selected] < 0).mean() < 0.2) == (rate > 0)
 
