@@ -20,9 +20,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torchvision m
 import jax
 import keras
 import numpy as np
-import speed_fit
-import speed_layers
-from speed_tools import (
+from speed import fit as speed_fit
+from speed import layers as speed_layers
+from speed.tools import (
     CLASS_COUNT,
     SHAPES,
     describe_environment,

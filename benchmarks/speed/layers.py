@@ -1,13 +1,19 @@
-"""The sections of speed.py that time augmentation alone."""
+"""The sections that time augmentation alone."""
 
 import functools
 from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
-import speed_peers as peers
 from keras import ops
-from speed_tools import (
+
+from keras_selectaugment import augment
+from keras_selectaugment.augment.tuned.sampling import TUNABLE
+from keras_selectaugment.backend import kernels
+from keras_selectaugment.backend.kernels import JAX
+
+from . import peers
+from .tools import (
     SHAPES,
     Clock,
     Shape,
@@ -18,11 +24,6 @@ from speed_tools import (
     print_table,
     wait_for_device,
 )
-
-from keras_selectaugment import augment
-from keras_selectaugment.augment.tuned.sampling import TUNABLE
-from keras_selectaugment.backend import kernels
-from keras_selectaugment.backend.kernels import JAX
 
 OURS = "Ours"  # the key of this package among the runners
 POLICIES = ("RandAugment", "AutoAugment", "TrivialAugment", "Tuned")

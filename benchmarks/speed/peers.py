@@ -1,4 +1,4 @@
-"""The other libraries in speed.py."""
+"""The other libraries that are timed."""
 
 import os
 import random
@@ -7,10 +7,11 @@ from collections.abc import Callable
 import keras
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
-from speed_tools import is_installed
 
 from keras_selectaugment.augment import OPERATIONS, load_policy
 from keras_selectaugment.backend.kernels import JAX
+
+from .tools import is_installed
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it goes online
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

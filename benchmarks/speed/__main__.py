@@ -1,9 +1,9 @@
 """Time this package and its peers, in one run on the same cores, and print Markdown.
 
-    python benchmarks/speed.py [SECTION ...] [--clock cpu]
+    python -m benchmarks.speed [SECTION ...] [--clock cpu]
 
 docs/performance.md describes the method and gives recorded results of the sections. KERAS_BACKEND
-selects the backend. The peers are in requirements.txt, and one that is missing is left out.
+selects the backend. The peers are in benchmarks/requirements.txt. A missing one is omitted.
 """
 
 import argparse
@@ -16,11 +16,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
-import speed_fit as fit
-import speed_layers as layers
-from speed_tools import CLOCKS, describe_environment, is_installed
-
 from keras_selectaugment.backend.kernels import JAX
+
+from . import fit, layers
+from .tools import CLOCKS, describe_environment, is_installed
 
 DEFAULT_SECTIONS = {
     "policies": layers.benchmark_policies,
@@ -58,7 +57,7 @@ def main() -> None:
     for name in options.sections or DEFAULT_SECTIONS:
         SECTIONS[name](CLOCKS[options.clock])
     if not options.sections and not JAX and is_installed("jax"):
-        command = [sys.executable, __file__, *JAX_SECTIONS, "--clock", options.clock]
+        command = [sys.executable, "-m", __package__, *JAX_SECTIONS, "--clock", options.clock]
         subprocess.run(command, env=os.environ | {"KERAS_BACKEND": "jax"}, check=True)
 
 

@@ -1,4 +1,4 @@
-"""Images, timing and tables for speed.py and accelerator.py."""
+"""Images, timing and tables for this package and accelerator.py."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The sections of speed.py that time training."""
+"""The sections that time training."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
@@ -6,8 +6,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import keras
 import numpy as np
-from segmentation import build_unet
-from speed_tools import (
+
+import keras_selectaugment as ksa
+from keras_selectaugment.backend import kernels
+
+from .tools import (
     CLASS_COUNT,
     SHAPES,
     Clock,
@@ -18,14 +21,26 @@ from speed_tools import (
     print_table,
 )
 
-import keras_selectaugment as ksa
-from keras_selectaugment.backend import kernels
+
+def build_unet(shape: tuple[int, ...]) -> keras.Model:
+    """Return a U-Net with two levels, which outputs probabilities."""
+
+    def apply_convolution(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
+        x = keras.layers.Conv2D(width, 3, padding="same", use_bias=False)(x)
+        return keras.layers.ReLU()(keras.layers.BatchNormalization()(x))
+
+    inputs = keras.Input(shape)
+    skipped = apply_convolution(keras.layers.Rescaling(1 / 255)(inputs), 16)
+    x = apply_convolution(apply_convolution(keras.layers.MaxPooling2D()(skipped), 32), 16)
+    x = apply_convolution(keras.layers.Concatenate()([keras.layers.UpSampling2D()(x), skipped]), 16)
+    return keras.Model(inputs, keras.layers.Conv2D(CLASS_COUNT, 1, activation="softmax")(x))
+
 
 NETWORKS = {
     "small_cnn": lambda shape: ksa.networks.small_cnn(shape, CLASS_COUNT),
     "ResNet-18": lambda shape: ksa.networks.resnet(18, shape, CLASS_COUNT),
     "ResNet-50": lambda shape: ksa.networks.resnet(50, shape, CLASS_COUNT),
-    "U-Net": lambda shape: build_unet(shape, CLASS_COUNT, 16),
+    "U-Net": lambda shape: build_unet(shape),
     "Regressor": lambda shape: ksa.networks.small_cnn(shape, CLASS_COUNT),
 }
 LOSSES = {"U-Net": "categorical_crossentropy", "Regressor": "mse"}

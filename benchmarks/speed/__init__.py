@@ -1,0 +1,1 @@
+"""Benchmarks of time and memory. `python -m benchmarks.speed --help` lists them."""
