@@ -9,7 +9,7 @@ PYTEST = TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 OMP_NUM_THREADS=1 \
 	$(1)/bin/python -m pytest -q -n 2 --dist worksteal
 # For tests of toy networks, which spend their time compiling. The layers' tests keep the defaults.
 QUICK_XLA := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes'
-LOCK = $(UV) pip compile --quiet --universal --upgrade --no-header --no-annotate
+LOCK = $(UV) pip compile --quiet --upgrade --no-header --no-annotate
 
 # The lowest versions that setup.py allows. Those of TensorFlow and Keras are Colab's.
 LOWEST = $(subst >=,==,$(shell grep '^COMMAND' setup.py | grep -oE '[a-z-]+>=[0-9.]+'))
@@ -25,10 +25,10 @@ wheel: $(UV)
 
 # Moves the lock files to the latest releases that setup.py allows.
 lock: $(UV)
-	$(LOCK) setup.py --python-version 3.14 --extra dev -o requirements/latest.txt
-	$(LOCK) setup.py requirements/colab.in --python-version 3.13 \
+	$(LOCK) setup.py --universal --python-version 3.14 --extra dev -o requirements/latest.txt
+	$(LOCK) setup.py requirements/colab.in --python-platform linux --python-version 3.13 \
 		--extra kerascv --extra kerashub --extra test -o requirements/colab.txt
-	$(LOCK) requirements/torch.in --python-version 3.14 -c requirements/latest.txt \
+	$(LOCK) requirements/torch.in --universal --python-version 3.14 -c requirements/latest.txt \
 		-o requirements/torch.txt
 
 notebooks: .venv/.installed
@@ -77,11 +77,10 @@ test-slow: .venv/.installed .venv-colab/.installed
 	$(call PYTEST,.venv) -m slow
 	$(call PYTEST,.venv-colab) -m 'slow and kerashub'
 
-# Without tensorflow-datasets, which fails to import with Colab's protobuf.
 test-lowest: .venv-colab/.installed
 	$(UV) pip install --quiet --python .venv-colab --no-deps --target .venv-lowest $(LOWEST)
 	PYTHONPATH=$(CURDIR)/.venv-lowest $(call PYTEST,.venv-colab) \
-		tests/analysis tests/data tests/search -k 'not tfds'
+		tests/analysis tests/data tests/search
 
 test-all:
 	bash .ci/run

@@ -4,21 +4,20 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-CORE = ["h5py", "keras>=3.13.2", "packaging", "tensorflow>=2.20"]
+CORE = ["h5py", "keras>=3.13.2", "packaging", "tensorflow>=2.21"]
 CORE += ["numpy<2.6"]  # TensorFlow 2.22.1 accepts NumPy 2.6 and then fails to import.
 # Dependencies of the `selectaugment` command. Importing the package loads none of them.
 COMMAND = ["matplotlib>=3.9.2", "optuna>=4.0", "pillow>=11.0", "scikit-learn>=1.6", "typer"]
-COMMAND += ["filelock", "huggingface_hub", "pandas", "pillow-heif", "pyarrow", "safetensors"]
+COMMAND += ["filelock", "huggingface_hub", "pandas", "pyarrow", "safetensors"]
 COMMAND += ["joblib", "rich", "scipy", "sqlalchemy", "tensorboard"]
+# Later releases need a newer Pillow than Colab's, which its kernel imports before the first cell.
+COMMAND += ["pillow-heif", "pillow-heif<1.9; python_version == '3.13'"]
 # Under huggingface_hub, this release overflows on a long HF_HUB_ETAG_TIMEOUT and downloads nothing.
 COMMAND += ["httpcore2!=2.19.0"]
-# tensorflow-datasets fails to import with an older protobuf, such as Colab's.
-DATASETS = ["importlib_resources", "protobuf>=6.31.1", "tensorflow-datasets"]
+DATASETS = ["importlib_resources", "tensorflow-datasets"]
 ALL = ["ai-edge-litert", "jax", "onnx", "onnxruntime", "tf2onnx", *DATASETS]
 # KerasCV and KerasHub import a private module that Keras 3.16 moved.
 OLD_KERAS = "keras<3.16"
-# sentencepiece 0.2.3, which KerasHub imports for ViT and DINOv2, fails with Colab's protobuf.
-KERASHUB = ["keras-hub", "sentencepiece<=0.2.1", OLD_KERAS]
 TEST = ["hypothesis", "ipykernel", "keras-tuner", "nbclient", "nbformat", "pytest", "pytest-xdist"]
 
 setup(
@@ -36,7 +35,7 @@ setup(
     install_requires=[*CORE, *COMMAND],
     extras_require={
         "kerascv": ["keras-cv>=0.9.0", OLD_KERAS],
-        "kerashub": KERASHUB,
+        "kerashub": ["keras-hub", OLD_KERAS],
         # tensorflow-datasets reads the masks of CUB with OpenCV.
         "cub": ["opencv-python-headless", *DATASETS],
         "all": ALL,

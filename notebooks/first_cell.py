@@ -8,10 +8,11 @@ from pathlib import Path
 
 import nbformat
 
-FOLDER = Path(__file__).parent
+DIRECTORY = Path(__file__).parent
 EXTRAS = {"kerascv": "[kerascv]", "reproduce": "[all]"}
 TEMPLATE = """\
 import importlib.util
+import tempfile
 from pathlib import Path
 
 SOURCE = "{source}"
@@ -26,18 +27,23 @@ if not importlib.util.find_spec("keras_selectaugment"):
         else:
             (wheel,) = files.upload()
         SOURCE = Path(wheel).expanduser().resolve().as_uri()
-    %pip install --quiet "keras-selectaugment{extras} @ {{SOURCE}}"
+    # With the installed versions as constraints, pip replaces nothing that the kernel has imported.
+    constraints = Path(tempfile.mkdtemp(), "constraints.txt")
+    %pip list --format=freeze > "{{constraints}}"
+    %pip install --quiet --constraint "{{constraints}}" "keras-selectaugment{extras} @ {{SOURCE}}"
 """
 
 
-def first_cell(path):
-    settings = tomllib.loads((FOLDER.parent / "pyproject.toml").read_text(encoding="utf-8"))
+def build_first_cell(path):
+    """Return the source of the first code cell of the notebook at `path`."""
+    settings = tomllib.loads((DIRECTORY.parent / "pyproject.toml").read_text(encoding="utf-8"))
     source = settings["tool"]["selectaugment"]["source"]
     return TEMPLATE.format(source=source, extras=EXTRAS.get(path.stem, "")).rstrip()
 
 
 if __name__ == "__main__":
-    for path in FOLDER.glob("*.ipynb"):
+    for path in DIRECTORY.glob("*.ipynb"):
         notebook = nbformat.read(path, as_version=4)
-        next(c for c in notebook.cells if c.cell_type == "code").source = first_cell(path)
+        cell = next(cell for cell in notebook.cells if cell.cell_type == "code")
+        cell.source = build_first_cell(path)
         nbformat.write(notebook, path)

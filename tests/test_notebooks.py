@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from nbclient import NotebookClient
 
 TESTS = Path(__file__).parent
 NOTEBOOKS = sorted((TESTS.parent / "notebooks").glob("*.ipynb"))
-first_cell = runpy.run_path(str(TESTS.parent / "notebooks/first_cell.py"))["first_cell"]
+build_first_cell = runpy.run_path(str(TESTS.parent / "notebooks/first_cell.py"))["build_first_cell"]
 MARKS = {"kerascv": [pytest.mark.kerascv]}
 
 
@@ -37,17 +38,20 @@ def test_the_notebook_runs_and_draws(path, tmp_path, monkeypatch):
 def test_the_notebook_is_stored_clean_and_installs_from_the_one_setting(path):
     code = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert not any(cell.outputs for cell in code)
-    assert code[0].source == first_cell(path), "Run `make notebooks`."
+    assert code[0].source == build_first_cell(path), "Run `make notebooks`."
     assert [cell for cell in code if "pip install" in cell.source] == code[:1]
 
 
 @pytest.mark.parametrize("colab", [True, False])
-def test_without_a_source_the_first_cell_asks_for_a_wheel(colab, monkeypatch):
-    wheel, installed = "my wheels/keras_selectaugment-0.1.0-py3-none-any.whl", []
+def test_without_a_source_the_first_cell_asks_for_a_wheel(colab, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    wheel, commands = "my wheels/keras_selectaugment-0.1.0-py3-none-any.whl", []
     uploads = SimpleNamespace(files=SimpleNamespace(upload=lambda: {wheel: b""}))
     monkeypatch.setitem(sys.modules, "google.colab", uploads if colab else None)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    code = re.sub(r'(?m)^SOURCE = ".*"', 'SOURCE = ""', first_cell(NOTEBOOKS[0]))
-    code = re.sub(r"%pip install --quiet (.*)", r"installed.append(f\1)", code)
-    exec(code, {"installed": installed, "input": None if colab else lambda prompt: wheel})
-    assert [each.split(" @ ")[1] for each in installed] == [Path(wheel).resolve().as_uri()]
+    code = re.sub(r'(?m)^SOURCE = ".*"', 'SOURCE = ""', build_first_cell(NOTEBOOKS[0]))
+    code = re.sub(r"%pip (.*)", r"commands.append(f'\1')", code)
+    exec(code, {"commands": commands, "input": None if colab else lambda prompt: wheel})
+    list_command, install_command = map(shlex.split, commands)
+    assert install_command[-1].split(" @ ")[1] == Path(wheel).resolve().as_uri()
+    assert install_command[-3:-1] == ["--constraint", list_command[-1]]
