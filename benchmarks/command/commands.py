@@ -1,6 +1,6 @@
 """Time `train`, `predict`, `audit` and `export` as a user runs them, each in a new process.
 
-    python benchmarks/commands.py DIRECTORY OUT --network small-cnn --epochs 5
+    python benchmarks/command/commands.py DIRECTORY OUT --network small-cnn --epochs 5
 
 Further options go to `train`. KERAS_BACKEND selects the backend. It needs Linux or macOS.
 """

@@ -1,7 +1,7 @@
 """The default of `selectaugment train`, beside the linear probe that it starts from.
 
-    python benchmarks/fine_tune.py flowers OUT --train-size 400 --validation-size 100 --test
-    python benchmarks/fine_tune.py signs.npz OUT --network small-cnn --test
+    python benchmarks/command/fine_tune.py flowers OUT --train-size 400 --validation-size 100 --test
+    python benchmarks/command/fine_tune.py signs.npz OUT --network small-cnn --test
 
 Only --test shows test accuracies. Finished runs are kept. There is no export, audit or report, so
 neither TensorFlow nor Optuna is needed.

@@ -1,6 +1,6 @@
 """Files a second: `Predictor` beside a loop over `keras.utils.load_img` and the SavedModel.
 
-    python benchmarks/predict.py RUN DIRECTORY [--stream 100000]
+    python benchmarks/command/predict.py RUN DIRECTORY [--stream 100000]
 
 RUN is a finished `selectaugment train`. Both methods read the same files, in turn, after a warm-up.
 --stream also predicts that many links to the directory's images, and shows the memory meanwhile.

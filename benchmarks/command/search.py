@@ -1,8 +1,8 @@
 """Search for policies on reduced CIFAR-10 or 1,000 MNIST digits, and train with the results.
 
-    python benchmarks/search.py cifar10 cifar10.npz OUT search scratch:random:20 fast:ppo:60
-    python benchmarks/search.py cifar10 cifar10.npz OUT train none published random fast:ppo:60
-    python benchmarks/search.py cifar10 cifar10.npz OUT report [--test]
+    python benchmarks/command/search.py cifar10 cifar10.npz OUT search scratch:random:20 fast:ppo:60
+    python benchmarks/command/search.py cifar10 cifar10.npz OUT train none published fast:ppo:60
+    python benchmarks/command/search.py cifar10 cifar10.npz OUT report [--test]
 
 A search is named REWARD:SAMPLER:TRIALS. Every stage resumes. Times are CPU seconds. The report
 shows accuracy on held-out training samples that no search has used; --test shows test accuracy.

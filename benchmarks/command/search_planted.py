@@ -1,7 +1,7 @@
 """The samplers on a planted optimum. The reward is the fraction of the 30 choices that match it.
 
-    python benchmarks/search_planted.py --trials 60 --seeds 5
-    python benchmarks/search_planted.py --trials 1000 --seeds 2 --samplers random ppo
+    python benchmarks/command/search_planted.py --trials 60 --seeds 5
+    python benchmarks/command/search_planted.py --trials 1000 --seeds 2 --samplers random ppo
 
 The samplers see the reward with noise. The table has the true reward of the last tenth of the
 trials, and of the five that would be concatenated.

@@ -1,8 +1,8 @@
 """Measure the near-duplicate search and the wrong-label detection of `selectaugment audit`.
 
-    python benchmarks/audit.py duplicates flowers.tar steel.npz --fixed-camera flowers.tar
-    python benchmarks/audit.py scale cifar10.npz
-    python benchmarks/audit.py labels flowers.tar trashnet.tar --cache features
+    python benchmarks/command/audit.py duplicates flowers.tar steel.npz --fixed-camera flowers.tar
+    python benchmarks/command/audit.py scale cifar10.npz
+    python benchmarks/command/audit.py labels flowers.tar trashnet.tar --cache features
 
 A data set is an .npz, or a .tar of JPEG files in class directories. `labels` needs cleanlab.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from audit_data import KINDS, make_fixed_camera_views, make_near_duplicate, read_images
 from PIL import Image, ImageOps
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from keras_selectaugment.data import duplicates
 
