@@ -7,8 +7,6 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 OMP_NUM_THREADS=1 \
 	$(1)/bin/python -m pytest -q -n 2 --dist worksteal
-# For tests of toy networks, which spend their time compiling. The layers' tests keep the defaults.
-QUICK_XLA := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes'
 LOCK = $(UV) pip compile --quiet --upgrade --no-header --no-annotate
 
 # The lowest versions that setup.py allows. Those of TensorFlow and Keras are Colab's.
@@ -41,7 +39,7 @@ MODEL_TESTS := $(addprefix tests/,model storage trainers training tasks)
 LAYER_TESTS := tests/augment tests/selectors
 
 test-model: .venv/.installed
-	$(QUICK_XLA) $(call PYTEST,.venv) $(MODEL_TESTS)
+	$(call PYTEST,.venv) $(MODEL_TESTS)
 
 test-layers: .venv/.installed
 	$(call PYTEST,.venv) $(LAYER_TESTS)
@@ -56,7 +54,7 @@ lint: .venv/.installed
 	$(BIN)/lint-imports --no-cache
 
 test-xla: .venv/.installed
-	KSA_JIT=1 $(QUICK_XLA) $(call PYTEST,.venv) -m 'core and not slow' \
+	KSA_JIT=1 $(call PYTEST,.venv) -m 'core and not slow' \
 		$(MODEL_TESTS) tests/selectors
 
 test-jax: .venv/.installed

@@ -1,17 +1,19 @@
 import ctypes
-import gc
 import importlib.util
 import os
 import platform
 import sys
 
+import speedups
+
+speedups.set_environment()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # as in the command, on every CPU
 
-import keras
-import pytest
-from hypothesis import settings
+import keras  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
@@ -25,9 +27,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish():
-    """Tracing makes millions of objects, and each collection would walk all of TensorFlow's."""
-    gc.freeze()
-    gc.set_threshold(50_000)
+    speedups.configure_process()
 
 
 @pytest.fixture(autouse=True, scope="module")

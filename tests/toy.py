@@ -1,6 +1,5 @@
 """Tiny data and classifiers. KSA_JIT=1 makes every test that uses them ask for XLA."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import speedups
 from keras import layers
 
 import keras_selectaugment as ksa
@@ -15,8 +15,7 @@ from keras_selectaugment.training.fit.inspection import inspect_training_data
 
 JIT = True if os.environ.get("KSA_JIT") else "auto"
 SHAPE = (8, 8, 3)
-gc.freeze()  # as in conftest.py, for the scripts that tests start
-gc.set_threshold(50_000)
+speedups.configure_process()  # as in conftest.py, for the scripts that tests start
 
 
 def generate_data(sample_count=32, shape=SHAPE, classes=3, seed=0):
