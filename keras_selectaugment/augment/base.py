@@ -9,11 +9,13 @@ import keras
 from keras import ops
 
 from keras_selectaugment.augment import inputs, layouts, pixel_range
+from keras_selectaugment.augment.functional.coordinates import Coordinates
 from keras_selectaugment.augment.inputs import MASKS, Entries
 from keras_selectaugment.augment.label_sources import Augmented as Augmented
 from keras_selectaugment.augment.label_sources import labels_kept as labels_kept
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange
 from keras_selectaugment.augment.range_check import RangeCheckState, check_dark_batch
+from keras_selectaugment.augment.targets import Targets, move_targets
 from keras_selectaugment.augment.validation import check_choice, check_number
 from keras_selectaugment.backend import host, kernels, private
 from keras_selectaugment.rng import Tensor, fold, uniform
@@ -67,6 +69,10 @@ class Augmentation(keras.layers.Layer):
     output_size: tuple[int, int] | None = None  # (height, width), if the layer sets them
     compiles_unknown_sizes = True  # if True, XLA compiles once for each image size in a stream
     uses_xla = True
+    target_requirement = (  # ends the error for targets that the layer cannot transform
+        "its `transform` must return `Augmented.geometry` or, for masks alone, have the parameter "
+        "`masks=None` and return them in `Augmented.masks`."
+    )
 
     def __init__(
         self,
@@ -99,8 +105,10 @@ class Augmentation(keras.layers.Layer):
     ) -> Augmented:
         """Augment the selected samples of a batch. This must be a pure function.
 
-        To support segmentation, add the parameter `masks=None`. It receives `(B, H, W, K)` masks
-        of any dtype, which must be returned, transformed, in `Augmented.masks`.
+        Masks, boxes and keypoints are moved by the result's `geometry`. Alternatively, a parameter
+        `masks=None` receives `(B, H, W, K)` masks of any dtype, to return in `Augmented.masks`. A
+        parameter `border=None` receives the `Border` that the targets need, and `targets` receives
+        the `Targets`, for a layer that passes them to other layers.
 
         Args:
             images: float32 `(B, H, W, C)`.
@@ -131,23 +139,31 @@ class Augmentation(keras.layers.Layer):
         selected: Tensor,
         value_range: ValueRange,
         masks: Tensor = None,
+        coordinates: Coordinates | None = None,
         **kwargs: Any,
     ) -> Augmented:
-        """Call `transform` for a fraction `probability` of the `selected` samples."""
+        """Call `transform` for a fraction `probability` of the `selected` samples.
+
+        The result has the transformed `masks` and `coordinates`.
+        """
         if self.probability < 1:
             is_sampled = uniform(fold(seed, -1), ops.shape(images)[:1]) < self.probability
             selected = ops.logical_and(selected, is_sampled)
-        if masks is None:
-            return self.transform(images, seed, selected, value_range, **kwargs)
-        if "masks" in inspect.signature(self.transform).parameters:
-            result = self.transform(images, seed, selected, value_range, **kwargs, masks=masks)  # type: ignore[call-arg]
-            if result.masks is not None:
-                return result
-        raise ValueError(
-            f"The {type(self).__name__} layer {self.name!r} cannot transform segmentation masks: "
-            "its `transform` must have the parameter `masks=None` and return them in "
-            "`Augmented.masks`."
-        )
+        targets = Targets(masks, coordinates)
+        if not targets.is_empty:
+            optional = {"masks": masks, "targets": targets, "border": targets.border}
+            parameters = inspect.signature(self.transform).parameters
+            kwargs |= {name: value for name, value in optional.items() if name in parameters}
+        result = self.transform(images, seed, selected, value_range, **kwargs)
+        moved = result.targets
+        if moved.is_empty and result.geometry is not None:
+            moved = move_targets(targets, result.geometry, result.images)
+        if any(old is not None and new is None for old, new in zip(targets, moved, strict=True)):
+            raise ValueError(
+                f"The {type(self).__name__} layer {self.name!r} cannot transform "
+                f"{targets.describe()}: {self.target_requirement}"
+            )
+        return result._replace(**moved._asdict(), geometry=None)
 
     def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         inputs.check_ranks(data, *args[:1])

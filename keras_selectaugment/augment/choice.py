@@ -11,6 +11,7 @@ from keras import ops
 from keras_selectaugment.augment.base import Augmentation, register
 from keras_selectaugment.augment.label_sources import Augmented, merge_batches
 from keras_selectaugment.augment.pixel_range import ValueRange
+from keras_selectaugment.augment.targets import NO_TARGETS, Targets
 from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.rng import Tensor, fold, sample_categorical
 
@@ -83,7 +84,8 @@ class RandomChoice(Augmentation):
         seed: Tensor,
         selected: Tensor,
         value_range: ValueRange,
-        masks: Tensor = None,
+        *,
+        targets: Targets = NO_TARGETS,
     ) -> Augmented:
         choices = sample_categorical(seed, self._probabilities, ops.shape(images)[0])
         merged = None
@@ -91,7 +93,7 @@ class RandomChoice(Augmentation):
             is_chosen = ops.equal(choices, index)
             member_mask = ops.logical_and(selected, is_chosen)
             result = layer.augment_batch(
-                images, fold(seed, 1 + index), member_mask, value_range, masks
+                images, fold(seed, 1 + index), member_mask, value_range, *targets
             )
             merged = result if merged is None else merge_batches(is_chosen, result, merged)
         assert merged is not None

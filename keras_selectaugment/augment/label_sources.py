@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import keras
 from keras import ops
 
+from keras_selectaugment.augment.functional.coordinates import Coordinates
+from keras_selectaugment.augment.targets import Geometry, Targets
 from keras_selectaugment.rng import Tensor
 
 # The number of sources read from a third-party layer: enough for a mosaic, or for two mixings.
@@ -21,6 +24,9 @@ class Augmented(NamedTuple):
         sources: int32 `(B, k)` sample indices. Column 0 is the sample itself.
         shares: float32 `(B, k)` weights, which sum to 1 for each sample.
         masks: The transformed `(B, H, W, K)` segmentation masks, or None.
+        coordinates: The transformed keypoints and boxes, or None.
+        geometry: How the pixels have moved, or None if that is unknown. The base class applies it
+            to masks, boxes and keypoints.
 
     Example:
 
@@ -35,14 +41,27 @@ class Augmented(NamedTuple):
     sources: Tensor
     shares: Tensor
     masks: Tensor = None
+    coordinates: Coordinates | None = None
+    geometry: Geometry | None = None
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(self.masks, self.coordinates)
 
 
-def labels_kept(images: Tensor, masks: Tensor = None) -> Augmented:
+def labels_kept(
+    images: Tensor,
+    masks: Tensor = None,
+    coordinates: Coordinates | None = None,
+    geometry: Geometry | None = None,
+) -> Augmented:
     """Wrap the result of a `transform` that does not mix labels.
 
     Args:
         images: float32 `(B, H, W, C)`.
         masks: The transformed segmentation masks, if any.
+        coordinates: The transformed keypoints and boxes, if any.
+        geometry: How the pixels have moved: `()` if they have not.
 
     Returns:
         An `Augmented` in which each sample is the only source of its label.
@@ -54,7 +73,8 @@ def labels_kept(images: Tensor, masks: Tensor = None) -> Augmented:
     ```
     """
     indices = ops.arange(ops.shape(images)[0], dtype="int32")[:, None]
-    return Augmented(images, indices, ops.ones_like(indices, dtype="float32"), masks)
+    shares = ops.ones_like(indices, dtype="float32")
+    return Augmented(images, indices, shares, masks, coordinates, geometry)
 
 
 def compose_mixing(first: Augmented, second: Augmented) -> Augmented:
@@ -80,12 +100,14 @@ def merge_batches(sample_mask: Tensor, if_true: Augmented, if_false: Augmented) 
         padded = (ops.pad(x, ((0, 0), (0, source_count - x.shape[1]))) for x in pair)
         return ops.where(sample_mask[:, None], *padded)
 
-    def merge_pixels(*pair: Tensor) -> Tensor:
-        return None if pair[0] is None else ops.where(sample_mask[:, None, None, None], *pair)
+    def merge_samples(*pair: Tensor) -> Tensor:
+        if pair[0] is None:
+            return None
+        return ops.where(ops.reshape(sample_mask, (-1,) + (1,) * (len(pair[0].shape) - 1)), *pair)
 
     return Augmented(
-        merge_pixels(if_true.images, if_false.images),
+        merge_samples(if_true.images, if_false.images),
         merge_columns(if_true.sources, if_false.sources),
         merge_columns(if_true.shares, if_false.shares),
-        merge_pixels(if_true.masks, if_false.masks),
+        *keras.tree.map_structure(merge_samples, if_true.targets, if_false.targets),
     )

@@ -11,6 +11,7 @@ from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.geometry import broadcast_per_sample
 from keras_selectaugment.augment.label_sources import Augmented
 from keras_selectaugment.augment.pixel_range import ValueRange
+from keras_selectaugment.augment.targets import Paste
 from keras_selectaugment.augment.validation import build_argument_error, check_integer
 from keras_selectaugment.backend.kernels import prevent_fusion, take
 from keras_selectaugment.rng import Tensor, to_index, to_partner_indices, uniform
@@ -50,17 +51,12 @@ class _MixingLayer(Augmentation):
 
     def mix_samples(
         self, images: Tensor, partners: Tensor, weight: Tensor, center: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the mixed images, and the actual weight of `partners` for a sampled `weight`."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mixed images, the actual weight of `partners`, and the pasted box or None."""
         raise NotImplementedError
 
     def transform(
-        self,
-        images: Tensor,
-        seed: Tensor,
-        selected: Tensor,
-        value_range: ValueRange,
-        masks: Tensor = None,
+        self, images: Tensor, seed: Tensor, selected: Tensor, value_range: ValueRange
     ) -> Augmented:
         batch_size = ops.shape(images)[0]
         (uniforms,) = prevent_fusion(uniform(seed, (batch_size, 4)))
@@ -68,19 +64,15 @@ class _MixingLayer(Augmentation):
         partner_indices = to_partner_indices(uniforms[:, :1])[:, 0]
         selected = ops.logical_and(selected, ops.not_equal(partner_indices, indices))
         sampled_weight = to_beta(uniforms[:, 1], self.alpha)
-
-        def mix_selected(batch: Tensor) -> tuple[Tensor, Tensor]:
-            partners = take(batch, partner_indices)
-            mixed, weight = self.mix_samples(batch, partners, sampled_weight, uniforms[:, 2:])
-            return ops.where(broadcast_per_sample(selected), mixed, batch), weight
-
-        images, weight = mix_selected(images)
+        partners = take(images, partner_indices)
+        mixed, weight, box = self.mix_samples(images, partners, sampled_weight, uniforms[:, 2:])
         weight = ops.where(selected, weight, 0.0)
+        box = None if box is None else ops.where(selected[:, None], box, 0.0)
         return Augmented(
-            images,
+            ops.where(broadcast_per_sample(selected), mixed, images),
             ops.stack([indices, partner_indices], axis=1),
             ops.stack([1 - weight, weight], axis=1),
-            None if masks is None else mix_selected(masks)[0],
+            geometry=None if box is None else (Paste(box, partner_indices),),
         )
 
     def get_config(self) -> dict[str, Any]:
@@ -107,6 +99,8 @@ class MixUp(_MixingLayer):
     ```
     """
 
+    target_requirement = "a blended pixel belongs to two images. For masks, use CutMix."
+
     def __init__(
         self,
         alpha: float = 1.0,
@@ -117,27 +111,12 @@ class MixUp(_MixingLayer):
         super().__init__(alpha, num_classes, **kwargs)
         self.keep_larger = keep_larger
 
-    def transform(
-        self,
-        images: Tensor,
-        seed: Tensor,
-        selected: Tensor,
-        value_range: ValueRange,
-        masks: Tensor = None,
-    ) -> Augmented:
-        if masks is not None:
-            raise ValueError(
-                f"The MixUp layer {self.name!r} cannot transform segmentation masks: a blended "
-                "pixel has no single class. Use CutMix."
-            )
-        return super().transform(images, seed, selected, value_range)
-
     def mix_samples(
         self, images: Tensor, partners: Tensor, weight: Tensor, center: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         if self.keep_larger:
             weight = ops.minimum(weight, 1 - weight)
-        return images + broadcast_per_sample(weight) * (partners - images), weight
+        return images + broadcast_per_sample(weight) * (partners - images), weight, None
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"keep_larger": self.keep_larger}
@@ -164,9 +143,9 @@ class CutMix(_MixingLayer):
 
     def mix_samples(
         self, images: Tensor, partners: Tensor, weight: Tensor, center: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         height, width = geometry.get_image_size(images)
         sides = (ops.round(size * ops.sqrt(weight)) for size in (height, width))
         box = geometry.compute_centered_box(images, center, *sides)
         pasted_fraction = (box[:, 2] - box[:, 0]) / height * ((box[:, 3] - box[:, 1]) / width)
-        return geometry.paste_box(images, partners, box), pasted_fraction
+        return geometry.paste_box(images, partners, box), pasted_fraction, box

@@ -9,13 +9,13 @@ from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.resampling import FILTER_RADII, resize, resize_masks
 from keras_selectaugment.augment.label_sources import Augmented, labels_kept
 from keras_selectaugment.augment.pixel_range import ValueRange, to_float32
+from keras_selectaugment.augment.targets import Crop
 from keras_selectaugment.augment.validation import (
     check_choice,
     check_integer,
     check_interval,
     check_number,
 )
-from keras_selectaugment.backend import kernels
 from keras_selectaugment.rng import Tensor, fold, uniform
 
 
@@ -99,21 +99,16 @@ class RandomResizedCrop(Augmentation):
 
     @accepts_uint8
     def transform(
-        self,
-        images: Tensor,
-        seed: Tensor,
-        selected: Tensor,
-        value_range: ValueRange,
-        masks: Tensor = None,
+        self, images: Tensor, seed: Tensor, selected: Tensor, value_range: ValueRange
     ) -> Augmented:
         box = ops.where(
             selected[:, None], self._sample_box(images, seed), self._compute_center_box(images)
         )
         size = self.output_size or ops.shape(images)[1:3]
-        result = resize(images, box, size, self.interpolation, kernels.is_on_single_cpu())
+        result = resize(images, box, size, self.interpolation, may_loop=True)
         if self._keeps_size(images):
             result = ops.where(geometry.broadcast_per_sample(selected), result, to_float32(images))
-        return labels_kept(result, None if masks is None else resize_masks(masks, box, size))
+        return labels_kept(result, geometry=(Crop(box),))
 
     def _sample_box(self, images: Tensor, seed: Tensor) -> Tensor:
         height, width = geometry.get_image_size(images)

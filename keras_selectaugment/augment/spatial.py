@@ -14,6 +14,7 @@ from keras_selectaugment.augment.pixel_range import (
     normalize_fill,
     resolve_fill,
 )
+from keras_selectaugment.augment.targets import Border, Warp
 from keras_selectaugment.augment.validation import check_integer, check_interval
 from keras_selectaugment.rng import Tensor, fold, to_index, uniform
 
@@ -21,8 +22,6 @@ from keras_selectaugment.rng import Tensor, fold, to_index, uniform
 @register
 class Cutout(Augmentation):
     """Fill a random square, which may extend past the border (DeVries and Taylor 2017).
-
-    Segmentation masks are returned unchanged.
 
     Args:
         size: The side of the square in pixels. Defaults to half of the image's shorter side.
@@ -43,19 +42,14 @@ class Cutout(Augmentation):
         self.needs_value_range = fill is None
 
     def transform(
-        self,
-        images: Tensor,
-        seed: Tensor,
-        selected: Tensor,
-        value_range: ValueRange,
-        masks: Tensor = None,
+        self, images: Tensor, seed: Tensor, selected: Tensor, value_range: ValueRange
     ) -> Augmented:
         side = self.size or ops.ceil(ops.minimum(*geometry.get_image_size(images)) / 2)
         side = ops.cast(selected, "float32") * side
         center = uniform(seed, (ops.shape(images)[0], 2))
         box = geometry.compute_centered_box(images, center, side, side)
         fill = resolve_fill(self.fill, value_range, images)
-        return labels_kept(geometry.paste_box(images, fill, box), masks)
+        return labels_kept(geometry.paste_box(images, fill, box), geometry=())
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._get_attributes("size", "fill")
@@ -64,8 +58,6 @@ class Cutout(Augmentation):
 @register
 class RandomErasing(Augmentation):
     """Fill a random box inside the image (Zhong et al. 2020), sampled as in torchvision.
-
-    Segmentation masks are returned unchanged.
 
     Args:
         probability: The probability that an image gets a box.
@@ -97,12 +89,7 @@ class RandomErasing(Augmentation):
         self.needs_value_range = self.fill in (None, "random")
 
     def transform(
-        self,
-        images: Tensor,
-        seed: Tensor,
-        selected: Tensor,
-        value_range: ValueRange,
-        masks: Tensor = None,
+        self, images: Tensor, seed: Tensor, selected: Tensor, value_range: ValueRange
     ) -> Augmented:
         aspect_ratio = 1 / self.ratio[1], 1 / self.ratio[0]
         sides = geometry.sample_box_sides(images, seed, self.scale, aspect_ratio, margin=1)
@@ -114,7 +101,7 @@ class RandomErasing(Augmentation):
             fill = from_uint8_range(255 * uniform(fold(seed, 1), ops.shape(images)), value_range)
         else:
             fill = resolve_fill(self.fill, value_range, images)
-        return labels_kept(geometry.paste_box(images, fill, box), masks)
+        return labels_kept(geometry.paste_box(images, fill, box), geometry=())
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._get_attributes("scale", "ratio", "fill")
@@ -153,21 +140,24 @@ class FlipCrop(Augmentation):
         seed: Tensor,
         selected: Tensor,
         value_range: ValueRange,
-        masks: Tensor = None,
+        *,
+        border: Border = None,
     ) -> Augmented:
         batch_size, _, width, _ = ops.shape(images)
         uniforms = uniform(seed, (batch_size, 3))
         shift = to_index(uniforms[:, :2], 2 * self.padding + 1) - self.padding
         shift = ops.where(selected[:, None], shift, 0)
+        is_flipped = ops.logical_and(selected, uniforms[:, 2] < (0.5 if self.flip else 0.0))
         y, x = geometry.build_pixel_grid(images)
         if self.flip:
-            is_flipped = ops.logical_and(selected, uniforms[:, 2] < 0.5)
             x = ops.where(broadcast_per_sample(is_flipped), width - 1 - x, x)
         y, x = y + broadcast_per_sample(shift[:, 0]), x + broadcast_per_sample(shift[:, 1])
-        if masks is not None:
-            return labels_kept(*(geometry.gather_pixels(v, y, x, None) for v in (images, masks)))
         fill = resolve_fill(value_range[0] if self.fill is None else self.fill, value_range, images)
-        return labels_kept(geometry.gather_pixels(images, y, x, fill))
+        images = geometry.gather_pixels(images, y, x, None if border == "reflect" else fill)
+        flips = ops.cast(is_flipped, "int32")
+        left, zeros = shift[:, 1] + flips * width, 0 * flips
+        matrix = ops.stack([1 - 2 * flips, zeros, left, zeros, zeros + 1, shift[:, 0]], axis=1)
+        return labels_kept(images, geometry=(Warp(ops.cast(matrix, "float32")),))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._get_attributes("padding", "flip", "fill")

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_selectaugment.backend.kernels import JAX, TORCH
+from keras_selectaugment.backend.kernels import JAX, TORCH, is_on_single_cpu
 from keras_selectaugment.rng import Tensor
 
 
@@ -30,30 +30,32 @@ def compute_gradient(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return tape.gradient(value, x)
 
 
-def call_with_gradient_of(
-    fn: Callable[..., Tensor], equivalent: Callable[..., Tensor], x: Tensor, *arguments: Any
+def dispatch_by_device(
+    in_loop: Callable[..., Tensor], batched: Callable[..., Tensor], x: Tensor, *arguments: Any
 ) -> Tensor:
-    """Return `fn(x, *arguments)`, whose gradient with respect to `x` is that of `equivalent`.
+    """Return `in_loop(x, *arguments)` on a single CPU, and the equivalent `batched` elsewhere.
 
-    TensorFlow and JAX cannot differentiate `kernels.for_each`. `equivalent` computes the same
-    values without it, and is traced only if a gradient is taken. Neither may close over a tensor.
+    TensorFlow and JAX cannot differentiate `kernels.for_each`, so the gradient with respect to `x`
+    is always that of `batched`. Neither function may close over a tensor.
     """
+    if not is_on_single_cpu():
+        return batched(x, *arguments)
     if TORCH or not keras.backend.is_float_dtype(x.dtype):
-        return fn(x, *arguments)
+        return in_loop(x, *arguments)
     if JAX:
         import jax
 
         def compute_jvp(primals: tuple[Tensor, ...], tangents: tuple[Tensor, ...]) -> Tensor:
-            return jax.jvp(lambda x: equivalent(x, *primals[1:]), primals[:1], tangents[:1])
+            return jax.jvp(lambda x: batched(x, *primals[1:]), primals[:1], tangents[:1])
 
-        differentiable = jax.custom_jvp(fn)
+        differentiable = jax.custom_jvp(in_loop)
         differentiable.defjvp(compute_jvp)
         return differentiable(x, *arguments)
 
     def run_forward(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         def run_backward(upstream: Tensor) -> Tensor:
-            return compute_gradient(lambda x: ops.sum(equivalent(x, *arguments) * upstream), x)
+            return compute_gradient(lambda x: ops.sum(batched(x, *arguments) * upstream), x)
 
-        return fn(x, *arguments), run_backward
+        return in_loop(x, *arguments), run_backward
 
     return ops.custom_gradient(run_forward)(x)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_selectaugment.tasks.base import Task
-from keras_selectaugment.tasks.detection import infer_task
+from keras_selectaugment.tasks.inference import infer_task
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.features import FeatureSource, find_feature_source
 from keras_selectaugment.training.layout import Layout

@@ -12,6 +12,7 @@ from keras_selectaugment.augment import Tuned
 from keras_selectaugment.augment.base import labels_kept
 from keras_selectaugment.augment.layouts import infer_axes, to_batch
 from keras_selectaugment.augment.pixel_range import to_uint8_range
+from keras_selectaugment.augment.targets import Targets
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.adaptive import report
 from keras_selectaugment.selectors.adaptive.report import Strip
@@ -93,7 +94,7 @@ def _render_examples(cache: StepCache, result: report.Report, images: Any) -> di
                 one_hot = np.eye(len(result.operations), dtype="float32")
                 operation = one_hot[operation] * entry.strength
             title = entry.describe_effect()
-            batches[title] = pool.apply(images, seed, selected, operation, masks)
+            batches[title] = pool.apply(images, seed, selected, operation, Targets(masks))
     value_range = getattr(arguments.tuned, "value_range", None)
     value_range = value_range or chains.inference_chain.output_spec.value_range
     return {

@@ -163,9 +163,9 @@ class Step:
         mask: Tensor,
         operation: Tensor,
     ) -> Augmented:
-        result = pool.apply(batch.images, seed, mask, operation, batch.masks)
+        result = pool.apply(batch.images, seed, mask, operation, batch.targets)
         if not (pool.mixes_labels or self.task.can_mix):  # a layer adapter lists unused sources
-            result = labels_kept(result.images, result.masks)
+            result = labels_kept(result.images, *result.targets)
         return compose_mixing(batch, result)
 
     def _find_held_out(self, state: State, data: Data) -> tuple[Tensor, State]:

@@ -8,6 +8,7 @@ from keras_selectaugment.augment.adapters.chains import PixelSpec
 from keras_selectaugment.augment.adapters.dry_run import build_member_chains
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.adapters.resolve import resolve_layer
+from keras_selectaugment.augment.targets import Targets
 
 SEED = np.array([5, 6], "int32")
 HAS_XLA = keras.backend.backend() != "torch"
@@ -40,4 +41,4 @@ def run_pool(pool, images, masks=None, selected=None):
     selected = np.ones(len(images), bool) if selected is None else selected
     arguments = images, SEED, selected, np.zeros(len(images), "int32")
     masks = None if masks is None else ops.convert_to_tensor(masks)
-    return to_numpy(pool.apply(*map(ops.convert_to_tensor, arguments), masks))
+    return to_numpy(pool.apply(*map(ops.convert_to_tensor, arguments), Targets(masks)))

@@ -29,12 +29,13 @@ from keras_selectaugment.augment.adapters.dry_run import build_chain
 from keras_selectaugment.augment.base import labels_kept
 from keras_selectaugment.augment.policies.operations import apply_operations
 from keras_selectaugment.augment.policies.ranges import WARPS
-from keras_selectaugment.augment.tuned.sampling import SYMMETRIES
+from keras_selectaugment.augment.targets import Targets, move_targets
+from keras_selectaugment.augment.tuned.sampling import FLIPS
 from keras_selectaugment.backend import kernels
 
 MASKS = "segmentation_masks"
 ENABLED = {"strength": 1, "rate": 0.6}
-GEOMETRIC_SETTINGS = dict.fromkeys((*WARPS, *SYMMETRIES, "zoom", "shift", "cutmix"), ENABLED)
+GEOMETRIC_SETTINGS = dict.fromkeys((*WARPS, *FLIPS, "zoom", "shift", "cutmix"), ENABLED)
 GEOMETRIC_POLICY = [[(first, 1, 9), (second, 0.5, 4)] for first in WARPS for second in WARPS]
 GEOMETRIC_LAYERS = {
     "FlipCrop": lambda: FlipCrop(20),
@@ -96,7 +97,8 @@ def test_only_warps_among_the_policy_operations_change_masks():
 
     def augment(images, masks):
         levels, seed = ops.full_like(operations, 9), ops.array([1, 2], "int32")
-        return apply_operations(images, operations, levels, seed, (0.0, 255.0), masks=masks)[1]
+        result = apply_operations(images, operations, levels, seed, (0.0, 255.0))
+        return move_targets(Targets(masks), result.geometry, result.images).masks
 
     is_changed = (to_numpy(kernels.jit(augment)(images, masks)) != masks).any((1, 2, 3))
     np.testing.assert_array_equal(is_changed, np.isin(OPERATIONS, WARPS))

@@ -8,7 +8,7 @@ from keras import losses, ops
 
 from keras_selectaugment.augment.base import labels_kept
 from keras_selectaugment.tasks.classification import Classification
-from keras_selectaugment.tasks.detection import infer_task
+from keras_selectaugment.tasks.inference import infer_task
 
 ONE_HOT = np.eye(3, dtype="float32")
 

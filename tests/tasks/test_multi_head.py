@@ -7,7 +7,7 @@ import toy
 from keras import layers, ops
 
 from keras_selectaugment.augment.base import labels_kept
-from keras_selectaugment.tasks.detection import infer_task
+from keras_selectaugment.tasks.inference import infer_task
 
 X, Y = toy.generate_data(9)
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_selectaugment.augment.base import labels_kept
 from keras_selectaugment.tasks.classification import Classification
-from keras_selectaugment.tasks.detection import infer_task
+from keras_selectaugment.tasks.inference import infer_task
 from keras_selectaugment.tasks.regression import Regression
 
 X, Y = toy.generate_data(8)

@@ -13,12 +13,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.adapters import mask_tracking
+from keras_selectaugment.augment.adapters import tracking
 from keras_selectaugment.augment.adapters.function import Function
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.layouts import from_batch, to_batch
 from keras_selectaugment.augment.pixel_range import ValueRange, match_channels
 from keras_selectaugment.augment.resizing import RandomResizedCrop
+from keras_selectaugment.augment.targets import Targets
 from keras_selectaugment.backend.host import run_outside_trace
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.rng import Tensor
@@ -100,13 +101,13 @@ class Stage(NamedTuple):
             return self.layer.masks_at_inference(masks)
         if self.behavior.output_size:
             return self._get_center_crop().masks_at_inference(masks)
-        if not self.behavior.modifies_inputs or not self.moves_pixels():
+        if not self.behavior.modifies_inputs or not self.moves_pixels(Targets(masks)):
             return masks
-        return mask_tracking.move_masks(self.at_inference, masks, self.input_spec.shape[2])
+        return tracking.move_masks(self.at_inference, masks, self.input_spec.shape[2])
 
-    def moves_pixels(self) -> bool:
-        """Return whether a third-party layer is geometric. Raise if it cannot transform masks."""
-        return mask_tracking.check_mask_support(self.layer, describe_layer(self.layer))
+    def moves_pixels(self, targets: Targets) -> bool:
+        """Return whether a third-party layer is geometric. Raise if it cannot move `targets`."""
+        return tracking.check_target_support(self.layer, targets, describe_layer(self.layer))
 
     def _get_center_crop(self) -> RandomResizedCrop:
         """Return the inference counterpart of a layer that sets the size in training only."""

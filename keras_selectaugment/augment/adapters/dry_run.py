@@ -18,7 +18,7 @@ from keras_selectaugment.augment.adapters.chains import (
     get_chained_layers,
 )
 from keras_selectaugment.augment.adapters.function import Function
-from keras_selectaugment.augment.adapters.probing import call_or_error, is_random
+from keras_selectaugment.augment.adapters.introspection import call_or_error, is_random
 from keras_selectaugment.augment.adapters.resolve import check_weights
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.layouts import from_batch, to_batch

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.adapters import probing
+from keras_selectaugment.augment.adapters import introspection
 from keras_selectaugment.augment.base import register
 from keras_selectaugment.backend import host, kernels, private
 from keras_selectaugment.rng import Tensor
@@ -116,7 +116,9 @@ class Function(keras.layers.Layer):
         def call(images: np.ndarray, seed: int, is_per_image: bool = False) -> np.ndarray:
             self.generator.state.assign(ops.convert_to_tensor([seed, 0], state.dtype))
             with private.override_global_seed_generator(self.generator):
-                result = probing.call_or_error(self._call_with_arrays, images, seed, is_per_image)
+                result = introspection.call_or_error(
+                    self._call_with_arrays, images, seed, is_per_image
+                )
                 if isinstance(result, Exception) and not is_per_image:  # it may need tensors
                     with _seed_python_generators(seed):
                         return _to_array(function(ops.convert_to_tensor(images)))
@@ -126,10 +128,10 @@ class Function(keras.layers.Layer):
 
         state, parameter = ops.copy(self.generator.state.value), _get_parameter_name(function)
         try:
-            mixes = probing.call_or_error(probing.mixes_samples, call, images)
+            mixes = introspection.call_or_error(introspection.mixes_samples, call, images)
             if mixes is False:
                 suggests_image = parameter in ("image", "img") or function is np.fliplr
-                if suggests_image and probing.depends_on_rank(call, images[0]):
+                if suggests_image and introspection.depends_on_rank(call, images[0]):
                     raise ValueError(
                         f"The function {self.key!r} transforms one image and a batch differently, "
                         f"and its parameter {parameter!r} suggests one image. If it takes a batch, "
@@ -137,7 +139,7 @@ class Function(keras.layers.Layer):
                         "`lambda images: np.stack([function(image) for image in images])`."
                     )
                 return False
-            result = probing.call_or_error(call, images, 0, True)
+            result = introspection.call_or_error(call, images, 0, True)
         finally:
             self.generator.state.assign(state)
         is_image_function = not isinstance(result, Exception) and result.ndim == images.ndim
@@ -161,14 +163,15 @@ class Function(keras.layers.Layer):
         with _seed_python_generators(0):
             first_values = random.random(), np.random.random()
         with _seed_python_generators(0):
-            is_random_when_traced = probing.call_or_error(
-                probing.is_random, lambda n: traced(ops.convert_to_tensor([n, 0], dtype), images)
+            is_random_when_traced = introspection.call_or_error(
+                introspection.is_random,
+                lambda n: traced(ops.convert_to_tensor([n, 0], dtype), images),
             )
             uses_python_generators = (random.random(), np.random.random()) != first_values
         if isinstance(is_random_when_traced, Exception) or uses_python_generators:
             return False
         function = self._get_function()
-        return is_random_when_traced or not probing.is_random(lambda _: function(images))
+        return is_random_when_traced or not introspection.is_random(lambda _: function(images))
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "key": self.key, "role": self.behavior}

@@ -7,10 +7,10 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment import rng
-from keras_selectaugment.augment.adapters import mask_tracking
+from keras_selectaugment.augment.adapters import tracking
 from keras_selectaugment.augment.adapters.chains import Stage, describe_layer
 from keras_selectaugment.augment.adapters.dry_run import is_user_defined
-from keras_selectaugment.augment.adapters.probing import call_or_error
+from keras_selectaugment.augment.adapters.introspection import call_or_error
 from keras_selectaugment.augment.adapters.resolve import check_weights
 from keras_selectaugment.augment.label_sources import (
     MAX_SOURCES,
@@ -19,6 +19,7 @@ from keras_selectaugment.augment.label_sources import (
     merge_batches,
 )
 from keras_selectaugment.augment.layouts import from_batch, to_batch
+from keras_selectaugment.augment.targets import NO_TARGETS, Targets
 from keras_selectaugment.backend import kernels
 from keras_selectaugment.rng import Tensor
 
@@ -57,9 +58,9 @@ class LayerAdapter:
         self.mixes_labels = float(ops.min(ops.max(result.shares, axis=1))) < 1
 
     def __call__(
-        self, images: Tensor, seed: Tensor, selected: Tensor, masks: Tensor = None
+        self, images: Tensor, seed: Tensor, selected: Tensor, targets: Targets = NO_TARGETS
     ) -> Augmented:
-        result = self._augment(images, seed, selected, masks)
+        result = self._augment(images, seed, selected, targets)
         return result._replace(images=self._check_finite(images, result.images))
 
     def dry_run(self, images: np.ndarray | None = None, seed_offset: int = 0) -> Augmented:
@@ -138,20 +139,20 @@ class LayerAdapter:
         return to_batch(ops.cast(images, "float32"), self.stage.axes), labels
 
     def _augment(
-        self, images: Tensor, seed: Tensor, selected: Tensor, masks: Tensor = None
+        self, images: Tensor, seed: Tensor, selected: Tensor, targets: Targets = NO_TARGETS
     ) -> Augmented:
-        clean_masks = None if masks is None else self.stage.masks_at_inference(masks)
-        clean = labels_kept(self.stage.at_inference(images), clean_masks)
+        masks = None if targets.masks is None else self.stage.masks_at_inference(targets.masks)
+        clean = labels_kept(self.stage.at_inference(images), masks, targets.coordinates)
         if self.stage.behavior.is_deterministic:
             return clean
-        if masks is not None and self.stage.moves_pixels():
-            masks = mask_tracking.move_masks(
-                lambda x: self._transform(x, seed)[0], masks, images.shape[-1]
+        if not targets.is_empty and self.stage.moves_pixels(targets):
+            targets = tracking.move_targets_like(
+                lambda x: self._transform(x, seed)[0], targets, images
             )
         images, labels = self._transform(images, seed)
         if None not in images.shape[1:] and tuple(images.shape[1:]) != self.output_shape:
             return labels_kept(images)  # `__init__` rejects the layer
-        result = labels_kept(ops.reshape(images, (-1, *self.output_shape)), masks)
+        result = labels_kept(ops.reshape(images, (-1, *self.output_shape)), *targets)
         if labels is not None:
             shares, sources = ops.top_k(ops.cast(labels, "float32"), MAX_SOURCES)
             result = result._replace(

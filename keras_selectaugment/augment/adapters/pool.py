@@ -14,6 +14,7 @@ from keras_selectaugment.augment.label_sources import (
     labels_kept,
     merge_batches,
 )
+from keras_selectaugment.augment.targets import NO_TARGETS, Targets
 from keras_selectaugment.backend.kernels import jit
 from keras_selectaugment.rng import Tensor
 
@@ -24,7 +25,7 @@ class Pool:
     """Applies to each selected sample the member with index `operation`.
 
     The other samples are returned as they are at inference. `apply(images, seed, selected,
-    operation, masks=None)` is compiled as a whole unless a layer needs a `LayerAdapter`.
+    operation, targets)` is compiled as a whole unless a layer needs a `LayerAdapter`.
     """
 
     def __init__(self, members: Sequence[Chain]) -> None:
@@ -36,8 +37,10 @@ class Pool:
                 return LayerAdapter(stage)
             value_range = layer.value_range or stage.input_spec.value_range
 
-            def augment(images: Tensor, seed: Tensor, selected: Tensor, masks: Tensor) -> Augmented:
-                return layer.augment_batch(images, seed, selected, value_range, masks)
+            def augment(
+                images: Tensor, seed: Tensor, selected: Tensor, targets: Targets
+            ) -> Augmented:
+                return layer.augment_batch(images, seed, selected, value_range, *targets)
 
             return augment if compiles_as_whole else jit(augment)
 
@@ -52,15 +55,15 @@ class Pool:
         seed: Tensor,
         selected: Tensor,
         operation: Tensor,
-        masks: Tensor = None,
+        targets: Targets = NO_TARGETS,
     ) -> Augmented:
         merged = None
         for member_index, chain in enumerate(self.chains):
             member_mask = ops.logical_and(selected, operation == member_index)
-            result = labels_kept(images, masks)
+            result = labels_kept(images, *targets)
             for stage_index, augment in enumerate(chain):
                 stage_seed = rng.fold(seed, _SEEDS_PER_MEMBER * member_index + stage_index)
-                augmented = augment(result.images, stage_seed, member_mask, result.masks)
+                augmented = augment(result.images, stage_seed, member_mask, result.targets)
                 result = compose_mixing(result, augmented)
             merged = result if merged is None else merge_batches(member_mask, result, merged)
         assert merged is not None

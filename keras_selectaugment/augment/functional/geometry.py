@@ -23,9 +23,9 @@ def broadcast_per_sample(values: Tensor) -> Tensor:
     return ops.reshape(values, (-1, 1, 1, 1))
 
 
-def build_pixel_grid(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the int32 row and column indices of the pixels, which broadcast over `images`."""
-    _, height, width, _ = ops.shape(images)
+def build_pixel_grid(images: Tensor, size: tuple | None = None) -> tuple[Tensor, Tensor]:
+    """Return int32 row and column indices that broadcast over `images`, or images of `size`."""
+    height, width = size or ops.shape(images)[1:3]
     y, x = ops.arange(height, dtype="int32"), ops.arange(width, dtype="int32")
     return ops.reshape(y, (1, -1, 1, 1)), ops.reshape(x, (1, 1, -1, 1))
 
@@ -81,9 +81,11 @@ def gather_pixels(images: Tensor, y: Tensor, x: Tensor, fill: Tensor) -> Tensor:
     return read_pixels(images, precompute_for_single_image(indices, images), fill)
 
 
-def _compute_source_coordinates(images: Tensor, matrix: Tensor) -> list[Tensor]:
+def _compute_source_coordinates(
+    images: Tensor, matrix: Tensor, size: tuple | None = None
+) -> list[Tensor]:
     """Return the fixed-point `y` and `x` from which `warp` reads each pixel."""
-    y, x = build_pixel_grid(images)
+    y, x = build_pixel_grid(images, size)
 
     def compute_coordinate(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
         a, b, c = (
@@ -102,12 +104,19 @@ def compute_warp_indices(images: Tensor, matrix: Tensor, reflects: bool) -> Tens
     return _to_pixel_indices(images, y, x, reflects)
 
 
-def warp(images: Tensor, matrix: Tensor, fill: Tensor, interpolation: str = "nearest") -> Tensor:
+def warp(
+    images: Tensor,
+    matrix: Tensor,
+    fill: Tensor,
+    interpolation: str = "nearest",
+    size: tuple | None = None,
+) -> Tensor:
     """Read pixel `(x, y)` from `(a x + b y + c, d x + e y + f)`.
 
-    `matrix` is `(B, 6)`, from `a` to `f`. The origin is the top left corner of the image.
+    `matrix` is `(B, 6)`, from `a` to `f`. The origin is the top left corner of the image. The
+    result has the height and width `size`, which defaults to that of `images`.
     """
-    coordinates = _compute_source_coordinates(images, matrix)
+    coordinates = _compute_source_coordinates(images, matrix, size)
     if interpolation == "nearest":
         y, x = (ops.right_shift(v, _FRACTION_BITS) for v in coordinates)
         return gather_pixels(images, y, x, fill)

@@ -18,7 +18,7 @@ from keras_selectaugment.augment.pixel_range import (
     to_uint8_range,
 )
 from keras_selectaugment.backend import kernels
-from keras_selectaugment.backend.gradients import call_with_gradient_of
+from keras_selectaugment.backend.gradients import dispatch_by_device
 from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor
 
@@ -164,7 +164,7 @@ def _blend_color_kernels(
     return to_float32(color.blend(start, end, factor, is_quantized))
 
 
-def _get_warp_matrix(plan: OperationPlan, position: int) -> Tensor:
+def get_warp_matrix(plan: OperationPlan, position: int) -> Tensor:
     """Return each sample's warp at `position` of the plan, or the identity."""
     is_warp = ops.equal(plan.kernel_indices[:, position, None], plan.kernels.index("warp"))
     return ops.where(is_warp, plan.parameters[:, position], _IDENTITY_MATRIX)
@@ -184,7 +184,7 @@ def _run_masked(
         warp_mask, box_mask = sample_masks.pop("warp", None), sample_masks.pop("box", None)
         if warp_mask is not None:
             fill = None if options.reflects else options.fill
-            matrix = _get_warp_matrix(plan, position)
+            matrix = get_warp_matrix(plan, position)
             images = geometry.warp(images, matrix, fill, options.interpolation)
             if options.interpolation != "nearest":
                 images = ops.where(broadcast_per_sample(warp_mask), images, previous)
@@ -200,13 +200,6 @@ def _run_masked(
             box = ops.where(box_mask[:, None], parameters[:, :4], 0.0)
             images = geometry.paste_box(images, options.fill, box)
     return images
-
-
-def _dispatch_by_device(run: Callable[..., Tensor], images: Tensor, *arguments: Tensor) -> Tensor:
-    """Return `run(in_loop, images, *arguments)`, in a loop on a CPU and masked elsewhere."""
-    if kernels.is_on_single_cpu():
-        return call_with_gradient_of(partial(run, True), partial(run, False), images, *arguments)
-    return run(False, images, *arguments)
 
 
 def run_plan(images: Tensor, plan: OperationPlan, options: PlanOptions) -> Tensor:
@@ -228,7 +221,8 @@ def run_plan(images: Tensor, plan: OperationPlan, options: PlanOptions) -> Tenso
             execute(images, OperationPlan(plan.kernels, *tables), is_quantized, options)
         )
 
-    return _dispatch_by_device(run, images, plan.kernel_indices, plan.parameters)
+    tables = plan.kernel_indices, plan.parameters
+    return dispatch_by_device(partial(run, True), partial(run, False), images, *tables)
 
 
 def run_in_fixed_order(
@@ -244,14 +238,13 @@ def run_in_fixed_order(
     is_quantized = is_uint8(images, options.value_range)
     *color_kernels, _ = kernel_names = [*parameters]
 
-    def run(
-        in_loop: bool, images: Tensor, is_applied: Tensor, amounts: Tensor, box: Tensor
-    ) -> Tensor:
-        if in_loop:
-            indices = ops.where(is_applied, ops.arange(len(kernel_names), dtype="int32"), SKIP)
-            table = ops.concatenate([pad_parameters(v) for v in (amounts, box[:, None])], 1)
-            plan = OperationPlan(kernel_names, indices, table)
-            return to_float32(_run_in_loop(images, plan, is_quantized, options))
+    def run_in_loop(images: Tensor, is_applied: Tensor, amounts: Tensor, box: Tensor) -> Tensor:
+        indices = ops.where(is_applied, ops.arange(len(kernel_names), dtype="int32"), SKIP)
+        table = ops.concatenate([pad_parameters(v) for v in (amounts, box[:, None])], 1)
+        plan = OperationPlan(kernel_names, indices, table)
+        return to_float32(_run_in_loop(images, plan, is_quantized, options))
+
+    def run_masked(images: Tensor, is_applied: Tensor, amounts: Tensor, box: Tensor) -> Tensor:
         images = to_float32(images)
         x = to_uint8_range(images, options.value_range)
         for index, kernel in enumerate(color_kernels):
@@ -262,12 +255,6 @@ def run_in_fixed_order(
         return geometry.paste_box(images, options.fill, ops.where(is_applied[:, -1:], box, 0.0))
 
     amounts = ops.stack([parameters[kernel] for kernel in color_kernels], axis=1)
-    return _dispatch_by_device(run, images, is_applied, amounts, parameters["box"])
-
-
-def warp_masks(masks: Tensor, plan: OperationPlan) -> Tensor:
-    """Apply the warps of `plan` to segmentation masks, by nearest neighbor and with reflection."""
-    if masks is not None and "warp" in plan.kernels:
-        for position in range(plan.kernel_indices.shape[1]):
-            masks = geometry.warp(masks, _get_warp_matrix(plan, position), None)
-    return masks
+    return dispatch_by_device(
+        run_in_loop, run_masked, images, is_applied, amounts, parameters["box"]
+    )

@@ -9,7 +9,7 @@ from keras import ops
 from keras_selectaugment.augment.functional.geometry import gather_pixels
 from keras_selectaugment.augment.pixel_range import to_float32
 from keras_selectaugment.backend import kernels
-from keras_selectaugment.backend.gradients import call_with_gradient_of
+from keras_selectaugment.backend.gradients import dispatch_by_device
 from keras_selectaugment.backend.kernels import take, take_per_sample
 from keras_selectaugment.rng import Tensor
 
@@ -115,11 +115,12 @@ def _resample_batch(images: Tensor, y_taps: _Taps, x_taps: _Taps) -> Tensor:
 
 
 def resize(
-    images: Tensor, box: Tensor, size: Sequence[Tensor], interpolation: str, in_loop: bool = False
+    images: Tensor, box: Tensor, size: Sequence[Tensor], interpolation: str, may_loop: bool = False
 ) -> Tensor:
     """Resize the `(B, 4)` box of each image to `size`, as Pillow does. Swapped edges flip it.
 
-    `in_loop=True` processes one sample at a time, which is seven times faster on a CPU under XLA.
+    With `may_loop=True`, a CPU processes one sample at a time, which is seven times faster under
+    XLA. Inference does not, since exported graphs run without XLA.
     """
     _, height, width, _ = ops.shape(images)
     top, left, bottom, right = ops.unstack(ops.reshape(box, (-1, 4, 1, 1)), 4, axis=1)
@@ -129,8 +130,8 @@ def resize(
     if not is_static:
         images = ops.einsum("boh,bhwc->bowc", y_taps.weights, to_float32(images))
         return ops.einsum("bow,bhwc->bhoc", x_taps.weights, images)
-    if in_loop:
-        return call_with_gradient_of(_resample_in_loop, _resample_batch, images, y_taps, x_taps)
+    if may_loop:
+        return dispatch_by_device(_resample_in_loop, _resample_batch, images, y_taps, x_taps)
     return _resample_batch(images, y_taps, x_taps)
 
 

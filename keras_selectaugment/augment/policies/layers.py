@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_selectaugment.augment.base import Augmentation, accepts_uint8, register
 from keras_selectaugment.augment.functional.plans import SKIP
-from keras_selectaugment.augment.label_sources import Augmented, labels_kept
+from keras_selectaugment.augment.label_sources import Augmented
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange, normalize_fill
 from keras_selectaugment.augment.policies.operations import LEVEL_MAGNITUDES, apply_operations
 from keras_selectaugment.augment.policies.ranges import MAX_LEVEL, RAND_AUGMENT_OPERATIONS, RANGES
@@ -19,6 +19,7 @@ from keras_selectaugment.augment.policies.tables import (
     infer_ranges,
     read_policy,
 )
+from keras_selectaugment.augment.targets import Border
 from keras_selectaugment.augment.validation import check_choice, check_integer, check_number
 from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor, to_index, uniform
@@ -43,7 +44,7 @@ def apply_policy(images: Tensor, table: Tensor, seed: Tensor, selected: Tensor) 
     """
     operations, levels = _sample_sub_policies(table, seed, ops.shape(images)[0])
     operations = ops.where(selected[:, None], operations, SKIP)
-    return apply_operations(images, operations, levels, seed, UINT8_RANGE)[0]
+    return apply_operations(images, operations, levels, seed, UINT8_RANGE).images
 
 
 def _to_operations(uniforms: Tensor) -> Tensor:
@@ -73,16 +74,15 @@ class _PolicyLayer(Augmentation):
         seed: Tensor,
         selected: Tensor,
         value_range: ValueRange,
-        masks: Tensor = None,
+        *,
+        border: Border = None,
     ) -> Augmented:
         operations, levels, kwargs = self.sample_operations(images, seed)
         operations = ops.where(selected[:, None], operations, SKIP)
-        kwargs |= self._get_attributes("interpolation", "fill") | {"masks": masks}
+        kwargs |= self._get_attributes("interpolation", "fill") | {"border": border}
         if self.ranges:
             kwargs["ranges"] = self.ranges
-        return labels_kept(
-            *apply_operations(images, operations, levels, seed, value_range, **kwargs)
-        )
+        return apply_operations(images, operations, levels, seed, value_range, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._get_attributes("ranges", "interpolation", "fill")

@@ -11,10 +11,11 @@ from keras_selectaugment.augment.functional.plans import (
     SKIP,
     OperationPlan,
     PlanOptions,
+    get_warp_matrix,
     pad_parameters,
     run_plan,
-    warp_masks,
 )
+from keras_selectaugment.augment.label_sources import Augmented, labels_kept
 from keras_selectaugment.augment.pixel_range import Fill, ValueRange, resolve_fill
 from keras_selectaugment.augment.policies.ranges import (
     MAX_LEVEL,
@@ -24,6 +25,7 @@ from keras_selectaugment.augment.policies.ranges import (
     Ranges,
     build_amount_table,
 )
+from keras_selectaugment.augment.targets import Border, Warp
 from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor, fold, to_partner_indices, uniform
 
@@ -63,23 +65,23 @@ def apply_operations(
     value_range: ValueRange,
     ranges: str = "standard",
     *,
-    masks: Tensor = None,
+    border: Border = None,
     magnitudes: Sequence[float] = LEVEL_MAGNITUDES,
     candidates: Sequence[str] = OPERATIONS,
     interpolation: str = "nearest",
     fill: Fill = None,
-) -> tuple[Tensor, Tensor]:
+) -> Augmented:
     """Apply `operations[i]` at `levels[i]` to sample `i`, in order, as Pillow would.
 
     Args:
         operations: int32 `(B, length)`, indices into `OPERATIONS`, or `SKIP`.
         levels: Integer values of the same shape, indices into `magnitudes`.
-        masks: Segmentation masks. With them, warps reflect at the borders instead of using `fill`.
+        border: With "reflect", warps reflect at the borders instead of using `fill`.
         magnitudes: The fraction of an operation's range for each level.
         candidates: The operations that may occur. Only these are compiled.
 
     Returns:
-        The images and the masks. A sample that skips every operation is unchanged.
+        The images and their geometry. A sample that skips every operation is unchanged.
     """
     uniforms = uniform(fold(seed, 0), (ops.shape(images)[0], operations.shape[1], 4))
     table_index = (ops.maximum(operations, 0) * len(magnitudes) + ops.cast(levels, "int32")) * 2
@@ -98,5 +100,7 @@ def apply_operations(
     kernel_indices, kernels = _to_kernel_indices(operations, candidates)
     plan = OperationPlan(kernels, kernel_indices, parameters)
     fill = resolve_fill(fill, value_range, images)
-    options = PlanOptions(value_range, fill, interpolation, reflects=masks is not None)
-    return run_plan(images, plan, options), warp_masks(masks, plan)
+    options = PlanOptions(value_range, fill, interpolation, reflects=border == "reflect")
+    positions = range(operations.shape[1] if "warp" in kernels else 0)
+    warps = tuple(Warp(get_warp_matrix(plan, position)) for position in positions)
+    return labels_kept(run_plan(images, plan, options), geometry=warps)

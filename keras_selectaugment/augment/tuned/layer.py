@@ -15,6 +15,7 @@ from keras_selectaugment.augment.base import Augmentation, accepts_uint8, regist
 from keras_selectaugment.augment.label_sources import Augmented
 from keras_selectaugment.augment.mixing import CutMix, MixUp
 from keras_selectaugment.augment.pixel_range import ValueRange
+from keras_selectaugment.augment.targets import NO_TARGETS, Targets
 from keras_selectaugment.augment.tuned import sampling
 from keras_selectaugment.augment.tuned.pool import TunedPool
 from keras_selectaugment.augment.tuned.sampling import (
@@ -90,7 +91,7 @@ class Tuned(Augmentation):
         if conflicts := sorted(set(self.never) & set(self.always)):
             raise ValueError(f"{', '.join(conflicts)} cannot be in both `never` and `always`.")
         self.settings = self._resolve_settings(_DEFAULT_SETTINGS if settings is None else settings)
-        self.mixers = MixUp(seed=0).transform, CutMix(seed=0).transform
+        self.mixers = MixUp(seed=0).augment_batch, CutMix(seed=0).augment_batch
         self.mixes_labels = any(name in self.settings for name in MIXING_OPERATIONS)
         if self.mixes_labels and num_classes is not None:
             self.num_classes = validation.check_integer("num_classes", num_classes, 2)
@@ -131,11 +132,12 @@ class Tuned(Augmentation):
         seed: Tensor,
         selected: Tensor,
         value_range: ValueRange,
-        masks: Tensor = None,
+        *,
+        targets: Targets = NO_TARGETS,
         classes: Tensor = None,
     ) -> Augmented:
         settings = self._build_setting_arrays()
-        can_mix = self.mixes_labels and (classes is not None or masks is not None)
+        can_mix = self.mixes_labels and (classes is not None or targets.masks is not None)
         if classes is None:
             is_excluded = settings.spared.any(axis=0)
             is_excluded |= build_name_mask(self.names, () if can_mix else MIXING_OPERATIONS)
@@ -145,7 +147,7 @@ class Tuned(Augmentation):
         magnitudes = sampling.sample_magnitudes(settings, is_excluded, self.names, seed)
         mixers, shape = self.mixers if can_mix else (), tuple(images.shape[1:])
         pool = run_outside_trace(lambda: TunedPool(self.extra, mixers, value_range, shape, False))
-        return pool.apply(images, fold(seed, 0), selected, magnitudes, masks)
+        return pool.apply(images, fold(seed, 0), selected, magnitudes, targets)
 
     def _reads_labels(self) -> bool:
         return self.mixes_labels or any(setting["spared"] for setting in self.settings.values())

@@ -11,8 +11,10 @@ from keras import ops
 
 from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.plans import PlanOptions, run_in_fixed_order
+from keras_selectaugment.augment.label_sources import Augmented, labels_kept
 from keras_selectaugment.augment.pixel_range import ValueRange, resolve_fill
 from keras_selectaugment.augment.policies.ranges import RANGES, Range
+from keras_selectaugment.augment.targets import Border, Warp
 from keras_selectaugment.augment.tuned import sampling
 from keras_selectaugment.augment.tuned.sampling import NAMES, TUNABLE
 from keras_selectaugment.backend.kernels import prevent_fusion
@@ -33,8 +35,8 @@ _MAX_ERASE_ASPECT_RATIO = 3
 
 
 def apply_magnitudes(
-    images: Tensor, magnitudes: Tensor, seed: Tensor, value_range: ValueRange, masks: Tensor = None
-) -> tuple[Tensor, Tensor]:
+    images: Tensor, magnitudes: Tensor, seed: Tensor, value_range: ValueRange, border: Border = None
+) -> Augmented:
     """Apply each operation of `NAMES` at its magnitude, a fraction of its wide range.
 
     Signs and positions are sampled here. uint8 images are rounded after each operation, and
@@ -43,10 +45,10 @@ def apply_magnitudes(
     Args:
         images: float32, or uint8 with range (0, 255).
         magnitudes: float32 `(B, operations)`, from 0 to 1.
-        masks: Segmentation masks. With them, all pixels from outside the image are reflected.
+        border: By default, zooms and shifts reflect at the borders, and other warps fill.
 
     Returns:
-        float32 images, and the masks. A sample whose magnitudes are all 0 is unchanged.
+        float32 images, and their geometry. A sample whose magnitudes are all 0 is unchanged.
     """
     uniforms = uniform(fold(seed, 0), (ops.shape(images)[0], 7 + len(TUNABLE)))
     (uniforms,) = prevent_fusion(uniforms)  # repeated in each consumer, it slows compilation
@@ -63,20 +65,20 @@ def apply_magnitudes(
     fill = resolve_fill(None, value_range, images)
 
     warp, full_transform = _compose_matrices(images, amount, 2 * placement_uniforms - 1)
-    indices = geometry.compute_warp_indices(images, full_transform, reflects=True)
-    if masks is None:
+    indices = geometry.compute_warp_indices(images, full_transform, reflects=border != "fill")
+    if border is None:
         is_inside = geometry.compute_warp_indices(images, warp, reflects=False) >= 0
         (indices,) = prevent_fusion(ops.where(is_inside, indices, -1))
-        images = geometry.read_pixels(images, indices, ops.cast(fill, images.dtype))
-    else:
-        images, masks = (geometry.read_pixels(x, indices, None) for x in (images, masks))
+    warp_fill = None if border == "reflect" else ops.cast(fill, images.dtype)
+    images = geometry.read_pixels(images, indices, warp_fill)
 
     amount["posterize"] = ops.round(amount["posterize"])
     parameters = {name: amount[name] for name in _COLOR_ORDER}
     parameters["box"] = _compute_erased_box(images, amount["erase"][:, 0], box_uniforms)
     is_applied = ops.take(tunable, [TUNABLE.index(n) for n in (*_COLOR_ORDER, "erase")], axis=1) > 0
     options = PlanOptions(value_range, fill, matches_pillow=False)
-    return run_in_fixed_order(images, parameters, is_applied, options), masks
+    images = run_in_fixed_order(images, parameters, is_applied, options)
+    return labels_kept(images, geometry=(Warp(full_transform),))
 
 
 def _compose_matrices(

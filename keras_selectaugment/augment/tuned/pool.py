@@ -10,6 +10,7 @@ from keras_selectaugment.augment.adapters.dry_run import build_member_chains
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.label_sources import Augmented, labels_kept, merge_batches
 from keras_selectaugment.augment.pixel_range import ValueRange, to_float32
+from keras_selectaugment.augment.targets import NO_TARGETS, Targets, move_targets
 from keras_selectaugment.augment.tuned.operations import apply_magnitudes
 from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS, NAMES
 from keras_selectaugment.backend.kernels import jit
@@ -19,7 +20,7 @@ from keras_selectaugment.rng import Tensor, fold
 class TunedPool:
     """The interface of `Pool` for a `Tuned` layer. `operation` holds each sample's magnitudes.
 
-    `mixers` is empty, or the `transform` of each of `MIXING_OPERATIONS`.
+    `mixers` is empty, or the `augment_batch` of each of `MIXING_OPERATIONS`.
     """
 
     def __init__(
@@ -55,24 +56,27 @@ class TunedPool:
         seed: Tensor,
         selected: Tensor,
         operation: Tensor,
-        masks: Tensor = None,
+        targets: Targets = NO_TARGETS,
     ) -> Augmented:
         """Apply the magnitudes `operation`, which must be 0 for samples that are not `selected`."""
         for index, pool in enumerate(self.extra_pools, len(NAMES)):
             sample_mask = operation[:, index] > 0
             members = ops.zeros_like(sample_mask, "int32")
             images = to_float32(images)
-            images, _, _, masks = pool.apply(images, fold(seed, index), sample_mask, members, masks)
-        return self._apply_built_in_compiled(images, seed, operation, masks)
+            result = pool.apply(images, fold(seed, index), sample_mask, members, targets)
+            images, targets = result.images, result.targets
+        return self._apply_built_in_compiled(images, seed, operation, targets)
 
     def _apply_built_in(
-        self, images: Tensor, seed: Tensor, magnitudes: Tensor, masks: Tensor
+        self, images: Tensor, seed: Tensor, magnitudes: Tensor, targets: Targets
     ) -> Augmented:
-        images, masks = apply_magnitudes(images, magnitudes, seed, self.value_range, masks)
-        result = labels_kept(images, masks)
+        unmixed = apply_magnitudes(images, magnitudes, seed, self.value_range, targets.border)
+        images = unmixed.images
+        targets = move_targets(targets, unmixed.geometry or (), images)
+        result = labels_kept(images, *targets)
         for name, mix in zip(MIXING_OPERATIONS, self.mixers, strict=False):
-            if name != "mixup" or masks is None:
+            if targets.is_empty or (name == "cutmix" and targets.coordinates is None):
                 sample_mask = magnitudes[:, NAMES.index(name)] > 0
-                mixed = mix(images, fold(seed, 2), sample_mask, self.value_range, masks)
+                mixed = mix(images, fold(seed, 2), sample_mask, self.value_range, *targets)
                 result = merge_batches(sample_mask, mixed, result)
         return result

@@ -14,9 +14,9 @@ from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor, uniform
 
 TUNABLE = (*RAND_AUGMENT_OPERATIONS, "erase")
-SYMMETRIES = ("mirror", "upside_down", "transpose")
+FLIPS = ("mirror", "upside_down", "transpose")
 MIXING_OPERATIONS = ("mixup", "cutmix")
-NAMES = (*TUNABLE, "zoom", "shift", *SYMMETRIES, *MIXING_OPERATIONS)
+NAMES = (*TUNABLE, "zoom", "shift", *FLIPS, *MIXING_OPERATIONS)
 CONTINUOUS_OPERATIONS = (*TUNABLE, "zoom")  # their magnitude is uniform from 0 to the strength
 # At magnitude 1, as fractions of the side: the maximum shift, and the part that a zoom crops off.
 SHIFT, ZOOM = 1 / 8, 1 / 2

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops
 
-from keras_selectaugment.augment.tuned.sampling import NAMES, SYMMETRIES, TUNABLE
+from keras_selectaugment.augment.tuned.sampling import FLIPS, NAMES, TUNABLE
 from keras_selectaugment.selectors.adaptive.config import Config
 from keras_selectaugment.selectors.adaptive.holding_out import find_held_out
 from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
@@ -56,7 +56,7 @@ def test_prior_is_mild_and_has_no_flips_or_mixing():
 
 
 def test_without_overfitting_only_flips_are_used():
-    assert get_names_in_use(compute_settings(build_tuned_rule(), 0.0, 0.0)) == set(SYMMETRIES)
+    assert get_names_in_use(compute_settings(build_tuned_rule(), 0.0, 0.0)) == set(FLIPS)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_never_and_always_override_the_estimates():
 
 
 def test_cooldown_keeps_only_shift_and_flips_and_the_log_omits_the_shift():
-    rule = build_tuned_rule(never=SYMMETRIES[1:])
+    rule = build_tuned_rule(never=FLIPS[1:])
     choice = sample_choice(rule, compute_settings(rule, 0.9, 0.0, is_cooling=1), np.zeros(200))
     assert set(np.flatnonzero(choice.operation.any(axis=0))) == {SHIFT, MIRROR}
     np.testing.assert_array_equal(choice.logged, choice.operation[:, MIRROR] > 0)
