@@ -53,7 +53,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown sections {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
-    print(describe_environment(options.clock), flush=True)
+    print(describe_environment(f"Clock: {options.clock}"), flush=True)
     for name in options.sections or DEFAULT_SECTIONS:
         SECTIONS[name](CLOCKS[options.clock])
     if not options.sections and not JAX and is_installed("jax"):

@@ -82,14 +82,13 @@ def format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def describe_environment(clock: str) -> str:
+def describe_environment(clock_name: str) -> str:
     """Return a line about the clock, the devices and the versions."""
     backend, versions = keras.backend.backend(), []
     for package in ("keras", backend, "keras-cv", "pillow", "albumentations", "torchvision"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     device = "no accelerator" if kernels.is_on_cpu() else keras.distribution.list_devices()[0]
-    clock_name = "CPU time" if clock == "cpu" else "Wall-clock time"
     return f"{clock_name}; cores: {len(os.sched_getaffinity(0))}; {device}; {', '.join(versions)}."
 
 
