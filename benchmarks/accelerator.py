@@ -193,7 +193,7 @@ def main() -> None:
         parser.error(f"unknown sections {sorted(unknown)}; choose from {', '.join(sections)}")
     if kernels.is_on_cpu() and not options.tiny:
         parser.error("JAX sees no GPU or TPU. Install its build for yours, or pass --tiny.")
-    print(describe_environment("wall"))
+    print(describe_environment("Wall-clock time"))
     with mock.patch.object(kernels, "is_on_cpu", lambda: False):
         results = [sections[name](options.tiny) for name in options.sections or sections]
     sys.exit(0 if all(results) else 1)

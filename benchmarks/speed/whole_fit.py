@@ -116,7 +116,9 @@ def main() -> None:
     shape = " x ".join(map(str, (options.batch_size, *options.size)))
     header = ["Task", "Input", "Clock", "Keras's layers"]
     header += [f"Default, run {index + 1}" for index in range(options.runs)]
-    print_table(f"A `fit` of {step_count} steps at {shape}: seconds", header, generate_rows(options))
+    print_table(
+        f"A `fit` of {step_count} steps at {shape}: seconds", header, generate_rows(options)
+    )
 
 
 if __name__ == "__main__":
