@@ -20,7 +20,7 @@ BATCH_SIZE = 250
 
 
 def compute_confidences(model, images, labels, magnitudes):
-    pool, outputs = model._cache.current.pool, []
+    pool, outputs = model._session.step.pool, []
     for start in range(0, len(images), BATCH_SIZE):
         batch = slice(start, start + BATCH_SIZE)
         arguments = np.int32([0, start]), np.ones(BATCH_SIZE, bool), magnitudes[batch]

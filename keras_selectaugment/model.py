@@ -19,7 +19,7 @@ from keras_selectaugment.storage.stored_model import StoredModel
 from keras_selectaugment.tasks.base import MixedTargets, build_metric_inputs
 from keras_selectaugment.tasks.classification import Classification
 from keras_selectaugment.tasks.mixed_loss import compute_mixed_loss
-from keras_selectaugment.trainers import Frame, Trainer
+from keras_selectaugment.trainers import StepContext, Trainer
 from keras_selectaugment.trainers.proxy import ClassifierProxy
 from keras_selectaugment.training import reporting
 from keras_selectaugment.training.arguments import Arguments
@@ -28,8 +28,8 @@ from keras_selectaugment.training.epoch_logs import EpochLogs
 from keras_selectaugment.training.features import find_feature_source
 from keras_selectaugment.training.fit import inputs
 from keras_selectaugment.training.fit.checks import check_classifier
-from keras_selectaugment.training.fit.inspection import build_checked_step
-from keras_selectaugment.training.fit.setup import prepare_fit
+from keras_selectaugment.training.fit.inspection import inspect_batches
+from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.layout import infer_layout, infer_layout_from_shapes
 from keras_selectaugment.training.preprocessing import Preprocessing
 from keras_selectaugment.training.step_cache import StepCache
@@ -86,10 +86,11 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         self.classifier = classifier
         self._takes_training = copy_training_argument(classifier, self)
         arguments = Arguments(augmentation, selector, base_augmentation, value_range, seed)
-        self._arguments, self._cache = arguments, StepCache(arguments)
+        self._arguments = arguments
         self._preprocessing = Preprocessing(classifier, arguments)
         self.selection = model_file.RunState(arguments)
         self.epoch_logs = EpochLogs(self.selection.keys)
+        self._session = FitSession(self, StepCache(arguments))
         if arguments.normalizations:
             self.normalizations = arguments.normalizations  # so that their statistics are saved
         self.built = classifier.built
@@ -97,19 +98,23 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
 
     def train_step(self, *arguments: Any) -> Any:
         """Augment one batch, and pass it to Keras's own step."""
-        frame = Frame(self, *arguments)  # the batch and the variables, as the backend passes them
-        step, run = frame.step, self.selection
-        stored, clock = run.read_state(frame.read), frame.read(run.clock)
+        context = StepContext(
+            self, *arguments
+        )  # the batch and the variables, as the backend has them
+        step, run = context.step, self.selection
+        stored, progress = run.read_state(context.read), context.read(run.progress)
 
-        batch, state = step.prepare_batch(stored, frame.data, clock, frame.classify, frame.replica)
+        batch, state = step.prepare_batch(
+            stored, context.data, progress, context.classify, context.replica
+        )
         choice, state = step.select(state, batch)
         augmented, probed = step.augment(batch, choice)
-        state = step.learn(state, batch, choice, probed, frame.classify)
+        state = step.learn(state, batch, choice, probed, context.classify)
 
-        images = step.layout.get_images(frame.data[0])
-        assignments = run.finish_step(clock, stored, state)
-        assignments += self.epoch_logs.add_step(frame.read, images, choice, state)
-        return frame.run_train_step(step.build_keras_data(batch, augmented), assignments)
+        images = step.layout.get_images(context.data[0])
+        assignments = run.finish_step(progress, stored, state)
+        assignments += self.epoch_logs.add_step(context.read, images, choice, state)
+        return context.run_train_step(step.build_keras_data(batch, augmented), assignments)
 
     @property
     def selector(self) -> Selector:
@@ -150,7 +155,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         if y.sources.shape[1] == 1 and y.replica_weight is None:
             return super().compute_loss(x, y.y, y_pred, sample_weight, training)
-        return compute_mixed_loss(self, self._cache.current.task, y, y_pred, sample_weight)
+        return compute_mixed_loss(self, self._session.step.task, y, y_pred, sample_weight)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict:
         if has_custom_step(self.classifier):
@@ -166,7 +171,8 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         if not self.compiled:
             raise ValueError("You must call `compile()` before calling `fit()`.")
         fit_kwargs = inputs.bind_arguments(super().fit, args, kwargs)
-        with prepare_fit(self, self._cache, fit_kwargs) as prepared_kwargs:
+        self._session = FitSession(self, self._session.cache, self._session.inspection)
+        with self._session.prepare_fit(fit_kwargs) as prepared_kwargs:
             h5_file.check_checkpoints(self, self._preprocessing, inputs.get_callbacks(fit_kwargs))
             return super().fit(**prepared_kwargs)
 
@@ -187,7 +193,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         print(model.report(["cat", "dog"]))
         ```
         """
-        return reporting.build_report(self._cache, self.selection, class_names)
+        return reporting.build_report(self._session.inspection, self.selection, class_names)
 
     def tuned(self) -> Tuned:
         """Return a copy of the `Tuned` layer with its settings before the cool-down.
@@ -201,13 +207,13 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         model.tuned().save("recipe.json")
         ```
         """
-        step = getattr(self._cache, "current", None)
-        if step:  # the layer needs the count to mix class indices
-            output_count = step.task.output_count if isinstance(step.task, Classification) else 1
+        if inspection := self._session.inspection:  # the layer needs the count to mix class indices
+            task = inspection.step.task
+            output_count = task.output_count if isinstance(task, Classification) else 1
         else:
             shapes = getattr(self, "output_shape", ())
             output_count = shapes[1] if isinstance(shapes, tuple) and len(shapes) == 2 else 1
-        return reporting.build_tuned_layer(self._cache, self.selection, output_count)
+        return reporting.build_tuned_layer(inspection, self.selection, output_count)
 
     def select(self, x: Any, y: Any) -> Selection:
         """Return what a training step would make of this batch now. Changes no state.
@@ -226,13 +232,15 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         ```
         """
         x, y, read = inputs.convert_to_array(x), inputs.convert_to_array(y), ops.convert_to_tensor
-        run = self.selection
+        run, session = self.selection, self._session
         is_untrained = run.get_progress()["step"] == 0
-        step, _ = build_checked_step(self, self._cache, [(x, y)], may_change_range=is_untrained)
+        step = inspect_batches(
+            self, session.cache, [(x, y)], session.announce, may_change_range=is_untrained
+        ).step
         x = step.layout.pack_inputs(read(step.layout.get_images(x), "float32"), x)
         data = keras.tree.map_structure(read, x), keras.tree.map_structure(read, y), None
         classify = step.build_classify(self.build_inference_function(read))
-        batch, state = step.prepare_batch(run.read_state(), data, read(run.clock), classify)
+        batch, state = step.prepare_batch(run.read_state(), data, read(run.progress), classify)
         choice, _ = step.select(state, batch)
         augmented, _ = step.augment(batch, choice)
         _, targets, _ = step.build_keras_data(batch, augmented)

@@ -11,7 +11,6 @@ import speedups
 from keras import layers
 
 import keras_selectaugment as ksa
-from keras_selectaugment.training.fit.inspection import inspect_training_data
 
 JIT = True if os.environ.get("KSA_JIT") else "auto"
 SHAPE = (8, 8, 3)
@@ -124,7 +123,7 @@ def assert_policy_learned(model, initial):
 
 def build_jax_state(model, x, y):
     """Build `model` as `fit` would, and return the first argument of its `train_step`."""
-    inspect_training_data(model, model._cache, [(x, y)])
+    model._session.inspect([(x, y)])
     model._symbolic_build(data_batch=(x, y))
     groups = model.trainable_variables, model.non_trainable_variables
     groups += model.optimizer.variables, model.metrics_variables

@@ -25,6 +25,15 @@ def run_outside_trace[T](job: Callable[[], T]) -> T:
         return executor.submit(job).result()
 
 
+def broadcast_from_first_process[T](values: T) -> T:
+    """Return the nested NumPy `values` of the first process of a JAX cluster, in all of them."""
+    if not JAX or jax.process_count() == 1:
+        return values
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.broadcast_one_to_all(jax.tree.map(np.float32, values))
+
+
 def call_in_python(fn: Callable[..., np.ndarray], shape: tuple, *tensors: Tensor) -> Tensor:
     """Call `fn` with `tensors` as NumPy arrays in every step. It returns float32 of `shape`."""
     if TENSORFLOW:

@@ -8,7 +8,7 @@ from keras_selectaugment.rng import Tensor
 
 
 class TrainingProgress(NamedTuple):
-    """The fields of the clock as float32 scalars, in their stored order."""
+    """The counters as float32 scalars, in their stored order."""
 
     seed: Tensor
     step: Tensor  # training steps since the model was created
@@ -19,8 +19,8 @@ class TrainingProgress(NamedTuple):
     frozen: Tensor  # 1 if the selector must not learn
 
     @classmethod
-    def from_clock(cls, clock: Tensor) -> "TrainingProgress":
-        return cls(*ops.unstack(ops.cast(clock, "float32"), len(cls._fields)))
+    def from_vector(cls, vector: Tensor) -> "TrainingProgress":
+        return cls(*ops.unstack(ops.cast(vector, "float32"), len(cls._fields)))
 
     @property
     def completed_epochs(self) -> Tensor:

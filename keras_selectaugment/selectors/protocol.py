@@ -49,7 +49,7 @@ class Observation(NamedTuple):
         return ops.shape(self.valid_mask)[0]
 
 
-class Probe(NamedTuple):
+class RewardScores(NamedTuple):
     """The scores of every sample in inference mode, clean and augmented."""
 
     clean: SampleScores
@@ -69,7 +69,9 @@ class Component:
         """Return `choice` with the decision of this component, and updates to `state`."""
         return choice, {}
 
-    def learn(self, state: State, observation: Observation, choice: Choice, probe: Probe) -> State:
+    def learn(
+        self, state: State, observation: Observation, choice: Choice, probe: RewardScores
+    ) -> State:
         """Return updates to `state`."""
         return {}
 
@@ -78,7 +80,9 @@ class Selector:
     """Decides which samples of a batch to augment. Subclasses declare what they need."""
 
     name: ClassVar[str]
-    probes_each_batch: ClassVar[bool] = False  # needs `Observation.clean` and a `Probe` each step
+    probes_each_batch: ClassVar[bool] = (
+        False  # needs `Observation.clean` and a `RewardScores` each step
+    )
     uses_held_out_data: ClassVar[bool] = False  # needs validation or held-out training samples
     tunes_operations: ClassVar[bool] = False  # controls the operations of a `Tuned` layer
     augments: bool = True
@@ -131,7 +135,7 @@ def compute_updates(
     state: State,
     observation: Observation,
     choice: Choice,
-    probe: Probe,
+    probe: RewardScores,
 ) -> State:
     """Let each component learn from the same `state`. Return updates to it."""
     updates: State = {}

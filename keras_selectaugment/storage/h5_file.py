@@ -28,6 +28,7 @@ def load_weights(model: keras.Model, path: Any, *args: Any, **kwargs: Any) -> No
             for name in groups.attrs["layer_names"]
         }
     state = {key.rpartition("/")[2]: value for key, value in stored.pop("selection").items()}
+    model.selection.stored_format = 2
     model.selection.load_own_variables(state)
     layers = model.classifier, *getattr(model, "normalizations", ())
     for layer, values in zip(layers, stored.values(), strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 from keras_selectaugment.selectors.adaptive.config import MAX_EXCLUDED_CLASSES
 from keras_selectaugment.selectors.adaptive.rules import Rule
 from keras_selectaugment.selectors.adaptive.selector import Adaptive
-from keras_selectaugment.selectors.adaptive.state import UNMEASURED, AdaptiveState
+from keras_selectaugment.selectors.adaptive.state import UNMEASURED, AdaptiveState, History
 from keras_selectaugment.selectors.monitoring import Arrays
 from keras_selectaugment.training.arguments import Arguments
 
@@ -45,22 +45,24 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_state(
-    stored: Mapping[str, np.ndarray], arguments: Arguments, is_policy: bool
+    stored: Mapping[str, np.ndarray], version: int, arguments: Arguments, is_policy: bool
 ) -> Arrays:
-    """Return the state or the policy `stored` in the current format.
+    """Return the state or the policy `stored`, which has format `version`, in the current format.
 
     Only the default selector's has changed. One that does not fit `arguments` is returned as it is.
     """
     selector, old = arguments.selector, {k.replace("/", "_"): v for k, v in stored.items()}
-    if not isinstance(selector, Adaptive) or "policy_standard_error" in old:
+    if version >= 4 or not isinstance(selector, Adaptive):
         return dict(stored)
     rule = selector.build_rule(arguments.build_action_space())
-    if "child_critic_weights" in old and "child_actor_weights" not in old:
-        old = _migrate_to_format_3(old, len(rule.names))
-    if np.shape(old.get("policy_harm", ())) != (len(rule.names), 2):
+    try:
+        old = _migrate_to_format_3(old, version, len(rule.names), is_policy) if version < 3 else old
+        if old["policy_harm"].shape != (len(rule.names), 2):
+            return dict(stored)
+    except KeyError:  # the state of another selector
         return dict(stored)
     state = _migrate_to_format_4(old, rule).to_dict()
-    return {k: np.asarray(v) for k, v in state.items() if not is_policy or k.startswith("policy/")}
+    return {key: v for key, v in state.items() if not is_policy or key.startswith("policy/")}
 
 
 def _migrate_to_format_4(old: Arrays, rule: Rule) -> AdaptiveState:
@@ -73,45 +75,45 @@ def _migrate_to_format_4(old: Arrays, rule: Rule) -> AdaptiveState:
     class_sums = old.get("harm_classes", sums[None])
     mean = compute_harm(class_sums.sum(axis=0))
     class_harm = compute_harm(class_sums, mean)
-    is_ruined = (class_harm > 0.6) & rule.is_flip
-    is_excluded = ((class_harm > mean + 0.3 * np.maximum(mean, 1)) | is_ruined) & (
+    is_corrupted = (class_harm > 0.6) & rule.is_flip
+    is_excluded = ((class_harm > mean + 0.3 * np.maximum(mean, 1)) | is_corrupted) & (
         len(class_sums) > 1
     )
-    others = np.where(is_ruined[..., None], 0, class_sums).sum(axis=0)
-    is_minority_ruined = rule.is_flip & (2 * others[:, 1] > class_sums[..., 1].sum(axis=0))
-    harm = np.where(is_minority_ruined, compute_harm(others), compute_harm(sums))
+    others = np.where(is_corrupted[..., None], 0, class_sums).sum(axis=0)
+    is_minority_corrupted = rule.is_flip & (2 * others[:, 1] > class_sums[..., 1].sum(axis=0))
+    harm = np.where(is_minority_corrupted, compute_harm(others), compute_harm(sums))
     for index, mask in enumerate(is_excluded.T):
         classes = np.flatnonzero(mask)[:MAX_EXCLUDED_CLASSES]
-        state.excluded_classes[index, : len(classes)] = classes
+        state.settings.excluded_classes[index, : len(classes)] = classes
     count, confidence = old.get("fit_unseen", np.zeros((1, 2))).sum(axis=0)
-    rows = old.get("history", state.history[:0])
+    rows = old.get("history", state.history.to_rows())
     epoch_count = rows[: int(0.86 * len(rows)), 0].max(initial=0)  # before the cool-down
-    rows = rows[rows[:, 0] > 0]
-    state.history[: len(rows)] = rows[np.argsort(rows[:, 0])]
-    is_measured = sums[:, 1] > 0
+    rows, is_measured = rows[rows[:, 0] > 0], sums[:, 1] > 0
     state = state._replace(
-        overfitting=old["policy_overfitting"],
-        logged_overfitting=old["policy_overfitting"],
-        held_out_error=1 - confidence / count if count else 0.0,
-        harm=harm,
-        standard_error=np.where(is_measured, 0, UNMEASURED),
-        is_applicable=is_measured | rule.is_mixing,  # format 3 used no unmeasured operation
-        epoch_count=epoch_count,
+        overfitting=state.overfitting._replace(
+            value=float(old["policy_overfitting"]),
+            held_out_error=1 - confidence / count if count else 0.0,
+        ),
+        harm=state.harm._replace(value=harm, standard_error=np.where(is_measured, 0, UNMEASURED)),
+        history=History.from_rows(rows[np.argsort(rows[:, 0])]),
     )
-    state = rule.apply_estimates(state) if is_measured.any() else rule.apply_prior(state)
+    # Format 3 used no unmeasured operation.
+    measured = state._replace(harm=state.harm._replace(is_applicable=is_measured | rule.is_mixing))
+    measured = measured.replace_schedule(epoch_count=epoch_count)
+    settings = (rule.apply_estimates if is_measured.any() else rule.apply_prior)(measured).settings
     last_epoch = np.ceil(rows[:, 0].max(initial=0))
-    return state._replace(is_applicable=np.ones_like(harm), epoch_count=last_epoch)
+    return state._replace(settings=settings).replace_schedule(epoch_count=last_epoch)
 
 
-def _migrate_to_format_3(old: Arrays, member_count: int) -> Arrays:
+def _migrate_to_format_3(old: Arrays, version: int, member_count: int, is_policy: bool) -> Arrays:
     """Formats 1 and 2 measured losses, and a probability is `exp(-loss)`.
 
     Their critics of images and operations have no counterpart, so only their mean is kept.
     """
     new = {"policy_harm": np.zeros((member_count, 2)), "policy_overfitting": np.zeros(())}
-    if "gap_probed" in old:
-        new |= _migrate_overfitting(old) | _migrate_harm(old, member_count)
-    if "operation_critic_weights" in old:
+    if not is_policy:
+        new |= _migrate_overfitting(old) | _migrate_harm(old, version, member_count)
+    if "operation_critic_weights" in old:  # only a pool of several members had this critic
         harm = 1 - _compute_retained_confidence(old["operation_critic_weights"])
         new["policy_harm"] = np.stack([harm, np.ones_like(harm)], axis=1) * _EMA_WINDOW
     return new
@@ -132,12 +134,12 @@ def _migrate_overfitting(old: Arrays) -> Arrays:
     }
 
 
-def _migrate_harm(old: Arrays, members: int) -> Arrays:
+def _migrate_harm(old: Arrays, version: int, members: int) -> Arrays:
     """Turn the rise in each class's loss under the augmentation into its harm."""
-    if "rise_classes" in old:
+    if version == 2:
         (count, total), (expected, class_rise) = old["rise_overall"], old["rise_classes"]
         counts = expected * count / total if total > 0 else old["gap_probed"][0]
-    else:  # format 1
+    else:
         counts, _, class_rise = old["gap_probed"]
         count, total = counts.sum(), class_rise.sum()
 

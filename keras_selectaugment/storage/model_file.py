@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_selectaugment.backend.private import redirect_store
 from keras_selectaugment.storage import migration
-from keras_selectaugment.training.run_variables import CLOCK_FIELDS, RunVariables
+from keras_selectaugment.training.run_variables import PROGRESS_FIELDS, RunVariables
 
 _GROUP = "select_augment"
 
@@ -20,8 +20,10 @@ _GROUP = "select_augment"
 class RunState(RunVariables):
     """The run's variables, stored by name."""
 
+    stored_format = migration.FORMAT  # of the file that is being loaded
+
     def save_own_variables(self, store: Any) -> None:
-        store["clock"] = self.clock
+        store["clock"] = self.progress
         for variable in self.values:
             store[variable.name] = variable
 
@@ -31,14 +33,16 @@ class RunState(RunVariables):
         keys = {variable.name: key for key, variable in self.get_variables().items()}
         names, expected = set(store.keys()) - {"clock"}, self.to_numpy()
         stored = {keys.get(name, name): np.asarray(store[name]) for name in names}
-        stored = migration.migrate_state(stored, self.arguments, is_policy=False)
+        stored = migration.migrate_state(
+            stored, self.stored_format, self.arguments, is_policy=False
+        )
         if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in expected.items()}:
             raise ValueError(
                 "These weights were saved with another selector or pool of augmentations. To take "
                 "the classifier's weights alone, call `model.classifier.load_weights`."
             )
-        clock = np.asarray(store["clock"]).tolist()
-        self.set_progress(**dict(zip(CLOCK_FIELDS, clock, strict=False)))
+        progress = np.asarray(store["clock"]).tolist()
+        self.set_progress(**dict(zip(PROGRESS_FIELDS, progress, strict=False)))
         for key, variable in self.get_variables().items():
             variable.assign(stored[key].astype(variable.dtype))
 
@@ -59,7 +63,8 @@ def start_loading(store: Any, model: keras.Model) -> None:
     has_root_header = "format" in store.keys()  # noqa: SIM118 (the store is not a mapping)
     header = store if has_root_header else store.get(_GROUP)
     if header.keys():
-        migration.check_format(header["format"][()], "This model file")
+        model.selection.stored_format = int(header["format"][()])
+        migration.check_format(model.selection.stored_format, "This model file")
         for index, variable in enumerate(_get_seed_states(model.classifier)):
             variable.assign(np.asarray(header[f"seed_{index}"]).astype(variable.dtype))
     is_shared = getattr(model.classifier, "optimizer", None) is getattr(model, "optimizer", None)

@@ -34,7 +34,7 @@ def load_policy(run: RunVariables, path: str | os.PathLike, selector: str, freez
             f"{path} holds a policy of the selector {stored_selector!r}, and this model's is "
             f"{selector!r}."
         )
-    stored = migrate_state(stored, run.arguments, is_policy=True)
+    stored = migrate_state(stored, int(version), run.arguments, is_policy=True)
     if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in run.get_policy().items()}:
         raise ValueError(
             f"{path} was trained with other intervals or another number of augmentations."

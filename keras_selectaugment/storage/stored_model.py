@@ -8,9 +8,9 @@ import keras
 from keras_selectaugment.augment.adapters.function import get_custom_objects
 from keras_selectaugment.storage import export, h5_file, migration, model_file, policy_file
 from keras_selectaugment.training.arguments import Arguments
+from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.preprocessing import Preprocessing
 from keras_selectaugment.training.run_variables import RunVariables
-from keras_selectaugment.training.step_cache import StepCache
 
 
 class StoredModel(keras.Model):
@@ -18,7 +18,7 @@ class StoredModel(keras.Model):
     selection: RunVariables
     _arguments: Arguments
     _preprocessing: Preprocessing
-    _cache: StepCache
+    _session: FitSession
 
     def save_policy(self, path: str | os.PathLike) -> None:
         """Write the selector's learned weights to `path`, in NumPy's `.npz` format.
@@ -92,9 +92,9 @@ class StoredModel(keras.Model):
         model_file.start_loading(store, self)
 
     def get_build_config(self) -> dict | None:
-        if hasattr(self._cache, "current"):
-            return {"input_shape": self._cache.current.layout.input_shape}
-        stored = self._cache.stored_build_config
+        if self._session.inspection:
+            return {"input_shape": self._session.step.layout.input_shape}
+        stored = self._arguments.stored_build_config
         return stored or super().get_build_config() or self.classifier.get_build_config()
 
     def get_config(self) -> dict[str, Any]:
@@ -112,5 +112,5 @@ class StoredModel(keras.Model):
         infers_value_range = arguments.pop("infers_value_range", False)
         model = cls(**arguments)
         model._arguments.infers_value_range = infers_value_range
-        model._cache.stored_build_config = stored
+        model._arguments.stored_build_config = stored
         return model

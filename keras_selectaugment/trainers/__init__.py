@@ -1,14 +1,14 @@
-"""How each backend runs the step. `Trainer` and `Frame` are those of the active backend."""
+"""How each backend runs the step. `Trainer` and `StepContext` are those of the active backend."""
 
 import keras
 
 if keras.backend.backend() == "tensorflow":
-    from keras_selectaugment.trainers.tensorflow_trainer import Frame, Trainer
+    from keras_selectaugment.trainers.tensorflow_trainer import StepContext, Trainer
 elif keras.backend.backend() == "jax":
-    from keras_selectaugment.trainers.jax_trainer import Frame, Trainer  # type: ignore[assignment]
+    from keras_selectaugment.trainers.jax_trainer import StepContext, Trainer  # type: ignore[assignment]
 elif keras.backend.backend() == "torch":
     from keras_selectaugment.trainers.torch_trainer import (  # type: ignore[assignment]
-        Frame,
+        StepContext,
         Trainer,
     )
 else:
@@ -17,4 +17,4 @@ else:
         "Set KERAS_BACKEND to 'tensorflow', 'jax' or 'torch' before you import Keras."
     )
 
-__all__ = ["Frame", "Trainer"]
+__all__ = ["StepContext", "Trainer"]

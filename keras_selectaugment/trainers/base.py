@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,22 +11,20 @@ from keras import ops
 
 from keras_selectaugment.backend.private import KeepsStepLogs
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import Arrays, Data
+from keras_selectaugment.selectors.monitoring import Data
 from keras_selectaugment.tasks.base import MixedTargets
 from keras_selectaugment.tasks.mixed_loss import blend_batch
 from keras_selectaugment.training.batch_spec import has_custom_step
-from keras_selectaugment.training.fit import inspection
-from keras_selectaugment.training.monitoring import StepScorer
+from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.preprocessing import Preprocessing
-from keras_selectaugment.training.run_variables import Read
+from keras_selectaugment.training.run_variables import Assignments, Read
 from keras_selectaugment.training.step import Step
-from keras_selectaugment.training.step_cache import StepCache
 
 
 class BaseTrainer(KeepsStepLogs):
-    """A model that inspects the first batches of each `fit` before anything is traced."""
+    """A model that lets its `FitSession` run before each execution of the training step."""
 
-    _cache: StepCache
+    _session: FitSession
     _preprocessing: Preprocessing
     train_function: Callable | None
     can_read_ahead = True  # whether `_train` receives the iterator of a stream
@@ -44,7 +42,7 @@ class BaseTrainer(KeepsStepLogs):
         """Return a training or test batch as the classifier's own step takes it."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if isinstance(y, MixedTargets):
-            y, sample_weight = blend_batch(self._cache.current.task, y, sample_weight)
+            y, sample_weight = blend_batch(self._session.step.task, y, sample_weight)
         return keras.utils.pack_x_y_sample_weight(self._preprocessing(x), y, sample_weight)
 
     def run_keras_train_step(self, data: tuple) -> dict:
@@ -65,6 +63,10 @@ class BaseTrainer(KeepsStepLogs):
     def copy_to_host(self, batch: Any) -> Data:
         """Return every shard of a batch of a stream, as NumPy `(x, y, sample_weight)`."""
         raise NotImplementedError
+
+    def get_local_batch(self, item: Any) -> Any:
+        """Return this process's shard of the first batch in an `item` of a stream."""
+        return self.copy_to_host(item)
 
     def open_variable_scope(self) -> Any:
         """Return the context in which to create variables."""
@@ -92,44 +94,42 @@ class BaseTrainer(KeepsStepLogs):
             del self.__dict__["train_step"]
             self.train_function = outer
 
-    def _is_monitor_due(self) -> bool:
-        return self._cache.monitoring is not None and self._cache.monitoring.is_due()
+    def _build_functions(self, step: Step) -> Any:
+        """Return the training function for `step`, and whatever else the backend traces for it."""
+        raise NotImplementedError
 
-    def _peek_batches(self, iterator: Iterator, count: int) -> list:
-        """Return the next `count` items of `iterator`, and keep them for training."""
-        lookahead = self._cache.lookahead
-        lookahead.extend(itertools.islice(iterator, max(count - len(lookahead), 0)))
-        if not lookahead:
-            raise StopIteration
-        return list(itertools.islice(lookahead, count))
+    def _build_score_function(self, step: Step) -> Callable:
+        raise NotImplementedError
 
-    def _run_monitor(
-        self, batches: Sequence[Data], read: Read, get_score_function: Callable[[Step], Callable]
-    ) -> tuple[Arrays, Arrays]:
-        """Show the next `batches` to the monitor. Return the selector's state before and after."""
-        cache, state = self._cache, self.selection.read_state(read)
-        assert cache.monitoring is not None
-        values = {key: ops.convert_to_numpy(value) for key, value in state.items()}
-        scorer = StepScorer(cache.current, state, cache.get_step_for_shape, get_score_function)
-        return values, cache.monitoring.observe(values, batches, scorer)
 
-    def _needs_inspection(self) -> bool:
-        return inspection.needs_inspection(self, self._cache)
+class Primitives:
+    """The `Backend` of a trainer whose variables hold their values during `fit`.
 
-    def _inspect_stream(self, iterator: Iterator, get_local: Callable[[Any], Any]) -> None:
-        """Check the first batches of `iterator`. `get_local` returns this process's shard."""
-        lookahead = self._cache.lookahead
-        lookahead.clear()
-        first = next(iterator)
+    Args:
+        model: The trainer.
+        iterator: The stream of training batches, or nothing outside a training step.
+    """
 
-        def iterate_batches() -> Iterator[tuple]:
-            for item in itertools.chain([first], iterator):
-                lookahead.append(item)
-                yield keras.utils.unpack_x_y_sample_weight(get_local(item))[:2]
+    def __init__(self, model: BaseTrainer, iterator: Iterable = ()) -> None:
+        self.model, self.iterator = model, iter(iterator)
 
-        inspection.inspect_training_data(self, self._cache, iterate_batches())
+    def read(self, variable: keras.Variable) -> Tensor:
+        return ops.convert_to_tensor(variable)
 
-    def _restore_lookahead(self, iterator: Iterator) -> Iterator:
-        """Return `iterator`, with the batches that were read ahead back in front."""
-        lookahead = self._cache.lookahead
-        return itertools.chain((lookahead.popleft() for _ in range(len(lookahead))), iterator)
+    def assign(self, assignments: Assignments) -> None:
+        for variable, value in assignments:
+            variable.assign(value)
+
+    def peek_execution(self) -> list[Data]:
+        batches = itertools.islice(self._peek_items(), self.model.steps_per_execution)
+        return list(map(self.model.copy_to_host, batches))
+
+    def peek_local(self) -> Iterator[tuple]:
+        batches = map(self.model.get_local_batch, self._peek_items())
+        return (keras.utils.unpack_x_y_sample_weight(batch)[:2] for batch in batches)
+
+    def compile_score(self, step: Step) -> Callable:
+        return self.model._get_score_function(step)
+
+    def _peek_items(self) -> Iterator:
+        return self.model._session.lookahead.peek(self.iterator)

@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from keras_selectaugment.backend.private import STACKS_BATCHES
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import Data
-from keras_selectaugment.trainers.base import BaseTrainer
+from keras_selectaugment.trainers.base import BaseTrainer, Primitives
 from keras_selectaugment.training.batch_spec import has_custom_step
 from keras_selectaugment.training.run_variables import Assignments, Read
 from keras_selectaugment.training.step import Step
@@ -22,7 +22,7 @@ from keras_selectaugment.training.step import Step
 _PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 
 
-def _place_like(value: np.ndarray, array: jax.Array) -> jax.Array:
+def _place_like(value: Tensor, array: jax.Array) -> jax.Array:
     """An array that is committed to its devices in another way would compile the step again."""
     return jax.device_put(value, array.sharding if array.committed else None)
 
@@ -46,15 +46,14 @@ def _build_state(model: keras.Model, values: dict[int, Tensor], state: tuple) ->
     return trainable, non_trainable, *state[2:-1], metrics
 
 
-class Frame:
+class StepContext:
     """One step's batch and variables. The selector sees the global batch, so as one replica."""
 
     replica = 0
 
     def __init__(self, model: "Trainer", state: tuple, data: Any) -> None:
         self.model, self.data = model, keras.utils.unpack_x_y_sample_weight(data)
-        images = model._cache.get_images(self.data[0])
-        self.step = model._cache.get_step_for_shape(images.shape[1:])
+        self.step = model._session.get_step(self.data[0])
         self.state, self.values = state, _map_state(model, state)
         self.classify = self.step.build_classify(model.build_inference_function(self.read))
 
@@ -71,13 +70,53 @@ class Frame:
         return {**logs, **model.epoch_logs.compute_means(self.read)}, state
 
 
+class _StatePrimitives(Primitives):
+    """The `Backend` over the `state` that `fit` passes from one execution to the next."""
+
+    def __init__(self, model: "Trainer", state: tuple, iterator: Iterator) -> None:
+        super().__init__(model, iterator)
+        self.state = state
+
+    @functools.cached_property
+    def _values(self) -> dict[int, Tensor]:
+        return _map_state(self.model, self.state)
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        return self._values[id(variable)]
+
+    def assign(self, assignments: Assignments) -> None:
+        for variable, value in assignments:
+            self._values[id(variable)] = _place_like(value, self.read(variable))
+        self.state = _build_state(self.model, self._values, self.state)
+
+    def peek_execution(self) -> list[Data]:
+        if not STACKS_BATCHES or (count := self.model.steps_per_execution) == 1:
+            return super().peek_execution()
+        if isinstance(item := next(self._peek_items()), list):  # the last, with fewer batches
+            return list(map(self.model.copy_to_host, item))
+        stacked = self.model.copy_to_host(item)
+        return [jax.tree.map(operator.itemgetter(index), stacked) for index in range(count)]
+
+    def peek_local(self) -> Iterator[tuple]:
+        """The inspection also calls the model, whose variables `fit` has purged."""
+        for variable in itertools.chain(*_get_variable_groups(self.model)):
+            variable.assign(self.read(variable))
+        for variable, value in zip(self.model.optimizer.variables, self.state[2], strict=True):
+            variable.assign(value)
+        return super().peek_local()
+
+    def compile_score(self, step: Step) -> Callable:
+        variables = *self.model.trainable_variables, *self.model.non_trainable_variables
+        return functools.partial(super().compile_score(step), list(map(self.read, variables)))
+
+
 class Trainer(BaseTrainer):
-    """Inspects the first batch before it reaches the function that Keras builds."""
+    """Passes the training state to the session before it reaches the function that Keras builds."""
 
     def make_train_function(self, force: bool = False) -> None:
         super().make_train_function(force)
-        if not self._needs_inspection():
-            self._get_functions(self._cache.current)  # now, as Keras reads the variables' shardings
+        if not self._session.needs_inspection():
+            self._get_functions(self._session.step)  # now, as Keras reads the variables' shardings
 
     def test_step(self, state: tuple, data: Any) -> tuple[dict, tuple]:  # type: ignore[override]
         if has_custom_step(self.classifier):
@@ -122,49 +161,11 @@ class Trainer(BaseTrainer):
         return lambda variable: values_by_id[id(variable)]
 
     def _train(self, state: tuple, iterator: Iterator) -> tuple[dict, tuple]:
-        if self._needs_inspection():
-            self._restore_variables(state)
-            self._inspect_stream(iterator, self._get_local_batch)
-        if self._is_monitor_due():
-            state = self._monitor(state, iterator)
-        iterator = self._restore_lookahead(iterator) if self._cache.lookahead else iterator
-        return self._get_functions(self._cache.current)(state, iterator)
+        session, backend = self._session, _StatePrimitives(self, state, iterator)
+        session.before_step(backend)
+        return self._get_functions(session.step)(backend.state, session.lookahead.restore(iterator))
 
-    def _monitor(self, state: tuple, iterator: Iterator) -> tuple:
-        """Return `state` with the changes that the selector's monitor makes before this step."""
-        is_stacked = STACKS_BATCHES and self.steps_per_execution > 1
-        batches = self._peek_batches(iterator, 1 if is_stacked else self.steps_per_execution)
-        if is_stacked:
-            (batches,) = batches
-            if not isinstance(batches, list):
-                stacked, indices = self.copy_to_host(batches), range(self.steps_per_execution)
-                batches = [jax.tree.map(operator.itemgetter(i), stacked) for i in indices]
-        values = [*state[0], *state[1]]
-        read = self._build_read(values)
-        before, after = self._run_monitor(
-            list(map(self.copy_to_host, batches)),
-            read,
-            lambda step: functools.partial(self._get_score_function(step), values),
-        )
-        if jax.process_count() > 1:  # each process may have sampled other validation data
-            after = multihost_utils.broadcast_one_to_all(jax.tree.map(np.float32, after))
-        changes = {
-            id(variable): _place_like(value, read(variable))
-            for variable, value in self.selection.find_changes(before, after)
-        }
-        non_trainable = [changes.get(id(v), read(v)) for v in self.non_trainable_variables]
-        return state[0], non_trainable, *state[2:]
-
-    def _restore_variables(self, state: tuple) -> None:
-        """Assign `state` to the variables, which `fit` has purged."""
-        groups = self.trainable_variables, self.non_trainable_variables
-        groups += self.optimizer.variables, self.metrics_variables  # type: ignore[assignment]
-        for variables, values in zip(groups, state, strict=True):
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
-
-    def _get_local_batch(self, batch: Any) -> Any:
-        """Return this process's shard of the first batch of an execution."""
+    def get_local_batch(self, batch: Any) -> Any:
         if STACKS_BATCHES and self.steps_per_execution > 1:
             batch = batch[0] if isinstance(batch, list) else jax.tree.map(lambda t: t[0], batch)
         return jax.tree.map(

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_selectaugment.backend.kernels import jit
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import Data
-from keras_selectaugment.trainers.base import BaseTrainer
+from keras_selectaugment.trainers.base import BaseTrainer, Primitives
 from keras_selectaugment.training.layout import infer_layout_from_shapes
 from keras_selectaugment.training.run_variables import Assignments
 from keras_selectaugment.training.step import Step
@@ -26,7 +26,7 @@ def _read_variable(variable: keras.Variable) -> Tensor:
 
 
 def _fill_empty_replicas(data: tuple) -> tuple[tuple, Tensor, Tensor]:
-    """Lend samples to a replica that has none, whose batch statistics would be NaN.
+    """Copy samples to a replica that has none, whose batch statistics would be NaN.
 
     Returns the batch, its sample count before borrowing, and this replica's loss weight.
     """
@@ -37,16 +37,22 @@ def _fill_empty_replicas(data: tuple) -> tuple[tuple, Tensor, Tensor]:
     counts = context.all_reduce(
         "sum", tf.one_hot(replica, replicas) * tf.cast(sample_count, "float32")
     )
-    is_lender = tf.cast(tf.argmax(counts) == tf.cast(replica, "int64"), "float32")
-    lent_count = tf.cast(tf.where(tf.reduce_min(counts) == 0, tf.reduce_max(counts), 1.0), "int32")
+    is_source_replica = tf.cast(tf.argmax(counts) == tf.cast(replica, "int64"), "float32")
+    borrowed_count = tf.cast(
+        tf.where(tf.reduce_min(counts) == 0, tf.reduce_max(counts), 1.0), "int32"
+    )
 
     def fill_tensor(tensor: Tensor) -> Tensor:
         if tensor is None:
             return None
-        contribution = tf.cast(tensor[:lent_count], "float32") * is_lender
-        padding = [(0, lent_count - tf.shape(contribution)[0])] + [(0, 0)] * (tensor.shape.rank - 1)
+        contribution = tf.cast(tensor[:borrowed_count], "float32") * is_source_replica
+        padding = [(0, borrowed_count - tf.shape(contribution)[0])] + [(0, 0)] * (
+            tensor.shape.rank - 1
+        )
         borrowed = tf.cast(context.all_reduce("sum", tf.pad(contribution, padding)), tensor.dtype)
-        return tf.concat([tensor, borrowed[: tf.where(sample_count == 0, lent_count, 0)]], axis=0)
+        return tf.concat(
+            [tensor, borrowed[: tf.where(sample_count == 0, borrowed_count, 0)]], axis=0
+        )
 
     weight = tf.cast(sample_count, "float32") * replicas / tf.reduce_sum(counts)
     return keras.tree.map_structure(fill_tensor, data), sample_count, weight
@@ -76,7 +82,7 @@ class _Functions(NamedTuple):
     is_xla: bool  # whether the whole step is one XLA program
 
 
-class Frame:
+class StepContext:
     """One step's batch and variables, on one replica."""
 
     read = staticmethod(_read_variable)
@@ -107,7 +113,7 @@ class Frame:
 
 
 class Trainer(BaseTrainer):
-    """Inspects the first batch, and then has Keras build the functions for it."""
+    """Has Keras build the functions for each size of image, once the first batch is known."""
 
     jit_compile: bool
 
@@ -187,15 +193,9 @@ class Trainer(BaseTrainer):
         return keras.utils.unpack_x_y_sample_weight(keras.tree.map_structure(concatenate, *shards))
 
     def _train(self, iterator: Any) -> dict:
-        if self._needs_inspection():
-            self._inspect_stream(iterator, self._get_local_batch)
-        if self._is_monitor_due():
-            batches = map(self.copy_to_host, self._peek_batches(iterator, self.steps_per_execution))
-            states = self._run_monitor(list(batches), _read_variable, self._get_score_function)
-            for variable, value in self.selection.find_changes(*states):
-                variable.assign(value)
-        if self._cache.lookahead:
-            items = itertools.islice(self._restore_lookahead(iterator), self.steps_per_execution)
+        self._session.before_step(Primitives(self, iterator))
+        if (lookahead := self._session.lookahead).items:
+            items = itertools.islice(lookahead.restore(iterator), self.steps_per_execution)
             iterator = _replay_batches(list(items), iterator)
         return self._run(iterator)
 
@@ -203,17 +203,18 @@ class Trainer(BaseTrainer):
         """Run one execution. If the size of the images is not declared, each batch tells it."""
         # Left to fetch a single batch itself, Keras 3.13 runs part of a step past a stream's end.
         if self.steps_per_execution > 1 and (shape := self._get_declared_shape(iterator)):
-            return self._run_for_shape(shape, iterator)
+            step = self._session.cache.get_resized_step(self._session.step, shape)
+            return self._run_step(step, iterator)
         logs = None
         for batch in itertools.islice(iterator, self.steps_per_execution):
-            x = keras.utils.unpack_x_y_sample_weight(self._get_local_batch(batch))[0]
-            logs = self._run_for_shape(self._cache.get_images(x).shape[1:], [batch])
+            x = keras.utils.unpack_x_y_sample_weight(self.get_local_batch(batch))[0]
+            logs = self._run_step(self._session.get_step(x), [batch])
         if logs is None:
             raise StopIteration
         return logs
 
-    def _run_for_shape(self, shape: Any, iterator: Any) -> dict:
-        self._step = self._cache.get_step_for_shape(shape)  # for the `Frame`, if this is traced
+    def _run_step(self, step: Step, iterator: Any) -> dict:
+        self._step = step  # for the `StepContext`, if this is traced
         return self._get_current_functions().train(iterator)
 
     def _get_current_functions(self) -> _Functions:
@@ -222,9 +223,10 @@ class Trainer(BaseTrainer):
     def _get_declared_shape(self, iterator: Any) -> tuple | None:
         if not hasattr(iterator, "element_spec"):
             return None
-        x = self._cache.get_images(keras.utils.unpack_x_y_sample_weight(iterator.element_spec)[0])
+        x = keras.utils.unpack_x_y_sample_weight(iterator.element_spec)[0]
+        x = self._session.step.layout.get_images(x)
         shape = (x if hasattr(x, "shape") else tf.nest.flatten(x, expand_composites=True)[0]).shape
         return None if shape.rank is None or None in (sizes := tuple(shape)[1:]) else sizes
 
-    def _get_local_batch(self, batch: Any) -> Any:
+    def get_local_batch(self, batch: Any) -> Any:
         return self.distribute_strategy.experimental_local_results(batch)[0]

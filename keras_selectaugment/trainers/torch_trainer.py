@@ -10,8 +10,9 @@ from keras import ops
 
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import Data
-from keras_selectaugment.trainers.base import BaseTrainer
+from keras_selectaugment.trainers.base import BaseTrainer, Primitives
 from keras_selectaugment.training.run_variables import Assignments
+from keras_selectaugment.training.step import Step
 
 
 def _read_variable(variable: keras.Variable) -> Tensor:
@@ -25,7 +26,7 @@ def _map_tensors(fn: Callable[[Any], Any], batch: Any) -> Data:
     )
 
 
-class Frame:
+class StepContext:
     """One step's batch and variables."""
 
     read = staticmethod(_read_variable)
@@ -33,9 +34,8 @@ class Frame:
 
     def __init__(self, model: "Trainer", data: Any) -> None:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        images = model._cache.get_images(x)
-        self.model, self.step = model, model._cache.get_step_for_shape(images.shape[1:])
-        x = self.step.layout.pack_inputs(images, x)
+        self.model, self.step = model, model._session.get_step(x)
+        x = self.step.layout.pack_inputs(self.step.layout.get_images(x), x)
         self.data = _map_tensors(ops.convert_to_tensor, (x, y, sample_weight))
         self.classify = self.step.build_classify(model.build_inference_function(self.read))
 
@@ -58,26 +58,20 @@ class Trainer(BaseTrainer):
                 "SelectAugment does not support `keras.distribution` on the PyTorch backend. Train "
                 "on one device, or set KERAS_BACKEND to 'jax'."
             )
-        self.train_function = self._train
+        super().make_train_function(force)
 
     def copy_to_host(self, batch: Any) -> Data:
         return _map_tensors(ops.convert_to_numpy, batch)
 
     @torch.no_grad()
     def _train(self, batches: Sequence[Any]) -> dict:
-        if self._needs_inspection():  # in `train_on_batch`
-            self._inspect_stream(iter(batches), self.copy_to_host)
-            self._cache.lookahead.clear()
-        if self._is_monitor_due():
-            host_batches = list(map(self.copy_to_host, batches))
-            states = self._run_monitor(host_batches, _read_variable, self._build_score_function)
-            for variable, value in self.selection.find_changes(*states):
-                variable.assign(value)
-        for batch in batches:
+        iterator = iter(batches)
+        self._session.before_step(Primitives(self, iterator))
+        for batch in self._session.lookahead.restore(iterator):
             logs = self.train_step(batch)
         return logs
 
-    def _build_score_function(self, step: Any) -> Callable:
+    def _build_score_function(self, step: Step) -> Callable:
         classify = step.build_classify(self.build_inference_function(_read_variable))
         return functools.partial(_call_with_tensors, functools.partial(step.score, classify))
 

@@ -61,6 +61,7 @@ class Arguments:
         )
         self.seed = random.getrandbits(31) if seed is None else operator.index(seed) % 2**31
         random.setstate(random_state)
+        self.stored_build_config: dict | None = None  # from the file that the model was loaded from
 
     @property
     def normalizations(self) -> list[keras.Layer]:

@@ -19,65 +19,69 @@ from keras_selectaugment.selectors.adaptive.report import Strip
 from keras_selectaugment.selectors.adaptive.rules import Rule
 from keras_selectaugment.selectors.adaptive.selector import Adaptive
 from keras_selectaugment.selectors.adaptive.state import AdaptiveState
+from keras_selectaugment.training.arguments import Arguments
+from keras_selectaugment.training.fit.inspection import Inspection
 from keras_selectaugment.training.layout import Layout
 from keras_selectaugment.training.preprocessing import build_chains
 from keras_selectaugment.training.run_variables import RunVariables
-from keras_selectaugment.training.step_cache import StepCache
 
 _EXAMPLE_COUNT = 4
 
 
-def _read_state(cache: StepCache, run: RunVariables) -> tuple[AdaptiveState, Rule]:
-    arguments = cache.arguments
+def _read_state(inspection: Inspection | None, run: RunVariables) -> tuple[AdaptiveState, Rule]:
+    arguments = run.arguments
     if not isinstance(arguments.selector, Adaptive):
         raise ValueError("Only the default selector, 'adaptive', tunes the augmentation.")
-    task = cache.current.task if hasattr(cache, "current") else None
+    task = inspection.step.task if inspection else None
     rule = arguments.selector.build_rule(arguments.build_action_space(task))
     state = AdaptiveState.from_dict(run.to_numpy())
-    return state._replace(rate=state.rate * ~rule.is_never), rule
+    settings = state.settings._replace(rate=state.settings.rate * ~rule.is_never)
+    return state._replace(settings=settings), rule
 
 
-def build_tuned_layer(cache: StepCache, run: RunVariables, output_count: int) -> Tuned:
-    (state, rule), layer = _read_state(cache, run), cache.arguments.tuned
+def build_tuned_layer(inspection: Inspection | None, run: RunVariables, output_count: int) -> Tuned:
+    (state, rule), layer = _read_state(inspection, run), run.arguments.tuned
     if layer is None:
         raise ValueError('Only augmentation="auto" or a Tuned layer is tuned. See report().')
     settings = {
         name: {
-            "strength": float(state.strength[index]),
-            "rate": float(state.rate[index]),
-            "spared": state.get_excluded_classes(index),
+            "strength": float(state.settings.strength[index]),
+            "rate": float(state.settings.rate[index]),
+            "spared": state.settings.get_excluded_classes(index),
         }
         for index, name in enumerate(rule.names)
-        if state.rate[index] > 0
+        if state.settings.rate[index] > 0
     }
     return layer.copy_with_arguments(
         settings=settings,
         always=[name for name in layer.always if name in settings],
         num_classes=output_count if output_count > 1 else None,
-        value_range=layer.value_range or cache.arguments.value_range,
+        value_range=layer.value_range or run.arguments.value_range,
     )
 
 
 def build_report(
-    cache: StepCache, run: RunVariables, class_names: Sequence[str] | None
+    inspection: Inspection | None, run: RunVariables, class_names: Sequence[str] | None
 ) -> report.Report:
     return report.build_report(
-        *_read_state(cache, run),
-        cache.arguments.get_disabled_reasons(),
+        *_read_state(inspection, run),
+        run.arguments.get_disabled_reasons(),
         class_names,
-        functools.partial(_render_examples, cache),
+        functools.partial(_render_examples, inspection, run.arguments),
     )
 
 
-def _render_examples(cache: StepCache, result: report.Report, images: Any) -> dict[str, Strip]:
+def _render_examples(
+    inspection: Inspection | None, arguments: Arguments, result: report.Report, images: Any
+) -> dict[str, Strip]:
     """Return a strip of `images`: unaugmented, and under each operation in use."""
-    arguments, masks = cache.arguments, None
+    masks = None
     if images is None:
-        if cache.examples is None:
+        if inspection is None:
             raise ValueError("A loaded model holds no images: pass some to `plot` as `images`.")
         images, masks = (
-            cache.examples.images,
-            cache.current.task.get_masks(cache.examples.targets, None),
+            inspection.images,
+            inspection.step.task.get_masks(inspection.targets, None),
         )
         masks = None if masks is None else masks[:_EXAMPLE_COUNT]
     images = ops.convert_to_tensor(np.asarray(images)[:_EXAMPLE_COUNT], "float32")

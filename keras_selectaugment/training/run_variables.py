@@ -1,4 +1,4 @@
-"""The variables of a run other than the classifier's: the clock and the selector's state."""
+"""The variables of a run other than the classifier's: the progress and the selector's state."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from keras_selectaugment.training.arguments import Arguments
 type Read = Callable[[keras.Variable], Tensor]  # returns a variable's value in the current step
 type Assignments = list[tuple[keras.Variable, Tensor]]
 
-CLOCK_FIELDS = TrainingProgress._fields
+PROGRESS_FIELDS = TrainingProgress._fields
 
 
 class RunVariables(keras.layers.Layer):
@@ -29,8 +29,8 @@ class RunVariables(keras.layers.Layer):
         for component in arguments.selector.build_components(arguments.build_action_space()):
             initial |= component.build_state(generator)
         self.keys = tuple(sorted(initial))
-        clock = np.array([seed if field == "seed" else 0 for field in CLOCK_FIELDS])
-        self.clock = self._add_entry("clock", clock, "int", "only_first_replica")
+        progress = np.array([seed if field == "seed" else 0 for field in PROGRESS_FIELDS])
+        self.progress = self._add_entry("clock", progress, "int", "only_first_replica")
         self.values = [self._add_entry(key, initial[key], "float32", "mean") for key in self.keys]
         self.built = True
 
@@ -61,12 +61,12 @@ class RunVariables(keras.layers.Layer):
         variables = self.get_variables()
         return [(variables[key], updates[key]) for key in self.keys if key in updates]
 
-    def finish_step(self, clock: Tensor, before: State, after: State) -> Assignments:
+    def finish_step(self, progress: Tensor, before: State, after: State) -> Assignments:
         """Return the assignments that increment the step counters and store what has changed."""
         state = {key: value for key, value in after.items() if value is not before[key]}
-        increment = [field in ("step", "epoch_step") for field in CLOCK_FIELDS]
-        clock = ops.add(clock, np.array(increment, self.clock.dtype))
-        return [(self.clock, clock), *self.build_assignments(state)]
+        increment = [field in ("step", "epoch_step") for field in PROGRESS_FIELDS]
+        progress = ops.add(progress, np.array(increment, self.progress.dtype))
+        return [(self.progress, progress), *self.build_assignments(state)]
 
     def find_changes(self, before: Arrays, after: Arrays) -> Assignments:
         """Return the assignments that turn the NumPy state `before` into `after`."""
@@ -76,10 +76,12 @@ class RunVariables(keras.layers.Layer):
 
     def get_progress(self) -> dict[str, int]:
         """Return the fields of `TrainingProgress` as integers."""
-        return dict(zip(CLOCK_FIELDS, self.clock.numpy().tolist(), strict=True))
+        return dict(zip(PROGRESS_FIELDS, self.progress.numpy().tolist(), strict=True))
 
     def set_progress(self, **fields: int) -> None:
-        self.clock.assign(np.array(list((self.get_progress() | fields).values()), self.clock.dtype))
+        self.progress.assign(
+            np.array(list((self.get_progress() | fields).values()), self.progress.dtype)
+        )
 
     def get_policy(self) -> dict[str, np.ndarray]:
         """Return what the selector has learned, without what is specific to one run."""

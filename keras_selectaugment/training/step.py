@@ -21,7 +21,13 @@ from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import protocol
 from keras_selectaugment.selectors.monitoring import Data
 from keras_selectaugment.selectors.progress import TrainingProgress
-from keras_selectaugment.selectors.protocol import Choice, Classify, Observation, Probe, State
+from keras_selectaugment.selectors.protocol import (
+    Choice,
+    Classify,
+    Observation,
+    RewardScores,
+    State,
+)
 from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, gather_samples
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.batch_spec import BatchSpec
@@ -41,7 +47,7 @@ class Seeds(NamedTuple):
 class Batch(NamedTuple):
     """One batch after the base augmentation and before selection."""
 
-    clock: Tensor
+    progress: Tensor
     seeds: Seeds
     y: Any
     sample_weight: Any
@@ -84,10 +90,10 @@ class Step:
     # The stages, in order.
 
     def prepare_batch(
-        self, state: State, data: Data, clock: Tensor, classify: Classify, replica: Tensor = 0
+        self, state: State, data: Data, progress: Tensor, classify: Classify, replica: Tensor = 0
     ) -> tuple[Batch, State]:
         """Apply the base augmentation, and classify the result if the selector needs that."""
-        seeds = self._derive_seeds(clock, ops.convert_to_tensor(replica, "int32"))
+        seeds = self._derive_seeds(progress, ops.convert_to_tensor(replica, "int32"))
         data, updates = self._hold_out(state, data) if self.holds_out else (data, {})
         x, y, sample_weight = data
         clean = labels_kept(self.get_images(x), self.task.get_masks(y, sample_weight))
@@ -98,7 +104,7 @@ class Step:
         if self.selector.probes_each_batch:
             outputs, features = classify(self._pack(self._preprocess_unselected(clean), x), True)
         batch = Batch(
-            ops.cast(clock, "int32"), seeds, y, sample_weight, clean, outputs, features, x
+            ops.cast(progress, "int32"), seeds, y, sample_weight, clean, outputs, features, x
         )
         return batch, state | updates
 
@@ -189,7 +195,7 @@ class Step:
 
     def _build_observation(self, batch: Batch) -> Observation:
         observation = Observation(
-            TrainingProgress.from_clock(batch.clock),
+            TrainingProgress.from_vector(batch.progress),
             self.task.get_class_indices(batch.y),
             self.task.compute_valid_mask(batch.y, batch.sample_weight),
         )
@@ -210,7 +216,9 @@ class Step:
     ) -> State:
         observation = self._build_observation(batch)
         assert observation.clean is not None
-        probe = Probe(observation.clean, self._compute_sample_scores(batch.y, probed, outputs))
+        probe = RewardScores(
+            observation.clean, self._compute_sample_scores(batch.y, probed, outputs)
+        )
         return protocol.compute_updates(self.components, state, observation, choice, probe)
 
 
@@ -222,8 +230,8 @@ def _compute_replacement_indices(mask: Tensor) -> Tensor:
     return ops.where(mask, ops.cumsum(ops.ones_like(is_kept)) - 1, take(kept_first, rank))
 
 
-def _derive_seeds(clock: Tensor, replica: Tensor) -> Seeds:
-    seed = rng.fold(ops.cast(clock[:2], "int32"), replica)  # the run's seed and the step
+def _derive_seeds(progress: Tensor, replica: Tensor) -> Seeds:
+    seed = rng.fold(ops.cast(progress[:2], "int32"), replica)  # the run's seed and the step
     count = len(Seeds._fields)
     return Seeds(*ops.unstack(rng.fold(seed, ops.arange(count, dtype="int32")[:, None]), count))
 

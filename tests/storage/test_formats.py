@@ -84,7 +84,7 @@ def test_format_2_without_a_pool_keeps_its_loss_increase_as_harm():
     stored = {key: value for key, value in stored.items() if not key.startswith("operation")}
     stored |= {"rise/overall": np.array([10, 10 * np.log(2)]), "gap/correction": np.ones(1024)}
     run = ksa.SelectAugment(toy.build_linear(), "mixup").selection
-    state = migrate_state(stored, run.arguments, is_policy=False)
+    state = migrate_state(stored, 2, run.arguments, is_policy=False)
     shapes = ({key: value.shape for key, value in each.items()} for each in (state, run.to_numpy()))
     assert next(shapes) == next(shapes)
     np.testing.assert_allclose(state["policy/harm"], [(5 + 2) / (10 + 2)])

@@ -17,7 +17,7 @@ def test_equal_arguments_share_a_pool_and_the_network_is_freed():
     def train_and_get_pool(augmentation):
         model = toy.build_wrapper(augmentation=augmentation)
         toy.fit_model(model, X, Y)
-        return model._cache.current.pool, weakref.ref(model.classifier)
+        return model._session.step.pool, weakref.ref(model.classifier)
 
     pool, network = train_and_get_pool(ksa.augment.MixUp(0.3))
     assert train_and_get_pool(ksa.augment.MixUp(0.3))[0] is pool

@@ -41,7 +41,7 @@ class Config:
     """The harm under which a flip is used. One that leaves the data's distribution alone has 0."""
     harmful_flip_harm: float = 0.2
     """A flip is first used only if its 90% interval lies below this harm."""
-    min_flip_skill: float = 0.1
+    min_flip_confidence: float = 0.1
     """Confidence above chance, from 0 to 1. To a classifier with less, every flip looks safe."""
     flip_test_start: float = 0.2
     """The progress of a `fit`, or the overfitting, at which flips are tested. Before both, the

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_selectaugment.augment.tuned.sampling import CLASS_BUCKETS
 from keras_selectaugment.selectors.adaptive.config import MAX_EXCLUDED_CLASSES, Config
 from keras_selectaugment.selectors.adaptive.state import (
-    CLASS_BUCKETS,
     UNMEASURED,
     AdaptiveState,
+    ClassCounts,
+    Harm,
     Measurements,
+    Overfitting,
+    ScoreSums,
 )
 from keras_selectaugment.tasks.base import ClassScores
 
@@ -23,53 +27,53 @@ class Estimate(NamedTuple):
 
 
 def update_overfitting(
-    state: AdaptiveState,
-    training: ClassScores,
-    held_out: ClassScores | None,
-    config: Config,
-) -> AdaptiveState:
+    state: Overfitting, training: ClassScores, held_out: ClassScores | None, config: Config
+) -> Overfitting:
     """Add one probe's clean scores. Without `held_out`, the earlier held-out scores stand.
 
     Overfitting is the fraction of the held-out error that the training samples do not have.
     Held-out samples are weighted to the training data's mix of classes.
     """
-    decay, counts = config.overfitting_decay, state.class_counts.copy()
-    counts[0] += _count_classes(training)
-    state = state._replace(
-        class_counts=counts, training_scores=decay * state.training_scores + _sum_scores(training)
-    )
+    decay, counts = config.overfitting_decay, ClassCounts(*np.array(state.class_counts))
+    counts.training[:] += _count_classes(training)
+    training_sums = state.training_scores.accumulate(decay, _sum_scores(training))
+    state = state._replace(class_counts=counts, training_scores=training_sums)
     if held_out is not None:
-        counts[1] += _count_classes(held_out)
-        to_training = _compute_class_weights(counts[1], counts[0], held_out)
+        counts.held_out[:] += _count_classes(held_out)
+        to_training = _compute_class_weights(counts.held_out, counts.training, held_out)
+        weighted, balanced = _sum_scores(held_out, to_training), _sum_balanced(state, held_out)
         state = state._replace(
-            held_out_scores=decay * state.held_out_scores + _sum_scores(held_out, to_training),
-            balanced_scores=decay * state.balanced_scores + _sum_balanced_scores(state, held_out),
+            held_out_scores=state.held_out_scores.accumulate(decay, weighted),
+            balanced_scores=state.balanced_scores.accumulate(decay, balanced),
         )
-    training_sums, held_out_sums = state.training_scores, state.held_out_scores
-    if not (training_sums[0] > 0 and held_out_sums[0] > 0):
+    if not (training_sums.weight > 0 and state.held_out_scores.weight > 0):
         return state
-    training_errors, errors = (1 - sums[1:3] / sums[0] for sums in (training_sums, held_out_sums))
+    training_errors, errors = (
+        1 - np.array([sums.confidence, sums.correctness]) / sums.weight
+        for sums in (training_sums, state.held_out_scores)
+    )
     by_confidence, by_accuracy = 1 - training_errors / np.maximum(errors, config.min_error)
     overfitting = np.clip(max(by_confidence, config.accuracy_weight * by_accuracy), 0, 1)
-    return state._replace(overfitting=overfitting, held_out_error=errors[0])
+    return state._replace(value=overfitting, held_out_error=errors[0])
 
 
 def compute_overfitting_interval(
     state: AdaptiveState, config: Config
 ) -> tuple[float, float] | None:
-    """Return a 90% interval of `state.overfitting`, or None if the state holds no scores.
+    """Return a 90% interval of the overfitting, or None if `state` holds no scores.
 
     It assumes the largest variance that scores from 0 to 1 can have, so it errs on the wide side.
     """
-    sums = np.stack([state.training_scores, state.held_out_scores]).astype("float64")
-    distinct_count = Measurements(*state.measurements).serial.any(axis=0).sum()
-    if not (distinct_count and sums[:, 0].all()):
+    overfitting = state.overfitting
+    both = np.array([overfitting.training_scores, overfitting.held_out_scores], "float64")
+    sums, distinct_count = ScoreSums(*both.T), state.harm.measurements.serial.any(axis=0).sum()
+    if not (distinct_count and np.all(sums.weight)):
         return None
-    counts = np.minimum(sums[:, 0] * (1 + config.overfitting_decay), distinct_count)
-    errors = ((1 - sums[:, 1] / sums[:, 0]) * counts + 1) / (counts + 2)  # never exactly 0 or 1
+    counts = np.minimum(sums.weight * (1 + config.overfitting_decay), distinct_count)
+    errors = ((1 - sums.confidence / sums.weight) * counts + 1) / (counts + 2)  # never 0 or 1
     variances, ratio = errors * (1 - errors) / counts, errors[0] / errors[1]
     radius = Z_90 * np.sqrt(variances[0] + ratio**2 * variances[1]) / errors[1]
-    lower, upper = np.clip([state.overfitting - radius, state.overfitting + radius], 0, 1)
+    lower, upper = np.clip([overfitting.value - radius, overfitting.value + radius], 0, 1)
     return float(lower), float(upper)
 
 
@@ -84,45 +88,52 @@ def _compute_class_weights(counts: np.ndarray, mix: np.ndarray, scores: ClassSco
     return ((expected + 5) / (counts + 5))[scores.classes % CLASS_BUCKETS]
 
 
-def _sum_scores(scores: ClassScores, weights: np.ndarray | float = 1.0) -> np.ndarray:
+def _sum_scores(scores: ClassScores, weights: np.ndarray | float = 1.0) -> ScoreSums:
     values = 1, scores.value, scores.is_correct, scores.chance
-    return np.array([np.sum(scores.weight * weights * value) for value in values])
+    return ScoreSums(*(np.sum(scores.weight * weights * value) for value in values))
 
 
-def _sum_balanced_scores(state: AdaptiveState, held_out: ClassScores) -> np.ndarray:
-    counts = state.class_counts[1]
-    return _sum_scores(held_out, _compute_class_weights(counts, counts > 0, held_out))
+def compute_balancing_weights(state: Overfitting, held_out: ClassScores) -> np.ndarray:
+    """Return the weights of `held_out` under which every class counts equally."""
+    counts = state.class_counts.held_out
+    return _compute_class_weights(counts, counts > 0, held_out)
 
 
-def compute_skill(state: AdaptiveState, held_out: ClassScores | None = None) -> tuple[float, float]:
+def _sum_balanced(state: Overfitting, held_out: ClassScores) -> ScoreSums:
+    return _sum_scores(held_out, compute_balancing_weights(state, held_out))
+
+
+def compute_confidence_above_chance(
+    state: Overfitting, held_out: ClassScores | None = None
+) -> tuple[float, float]:
     """Return the confidence above chance, and the most that it could be.
 
     It is that of `held_out`, or by default of the recent probes. Every class counts equally, or
-    predicting the most common class would pass for skill.
+    predicting the most common class would be above chance.
     """
-    sums = state.balanced_scores if held_out is None else _sum_balanced_scores(state, held_out)
-    _, confidence, _, chance = sums / max(sums[0], 1e-9)
-    return max(confidence - chance, 0.0), 1 - chance
+    sums = state.balanced_scores if held_out is None else _sum_balanced(state, held_out)
+    means = ScoreSums(*np.divide(sums, max(sums.weight, 1e-9)))
+    return max(means.confidence - means.chance, 0.0), 1 - means.chance
 
 
 def add_measurements(
-    state: AdaptiveState,
+    measurements: Measurements,
     operations: np.ndarray,
     slots: np.ndarray,
     strengths: np.ndarray,
     clean: ClassScores,
     augmented: ClassScores,
     is_changed: np.ndarray,
-    skill: float,
+    balance: np.ndarray,
+    confidence_above_chance: float,
     generator: np.random.Generator,
-) -> AdaptiveState:
+) -> Measurements:
     """Store the change from `clean` to `augmented` of each of `slots` under its operation."""
-    table = Measurements(*state.measurements.copy())
+    table = Measurements(*np.array(measurements))
     drop = (clean.value - augmented.value) * is_changed[:, None]
     exposure = (clean.value - clean.chance) * strengths[:, None]
     class_weights = clean.weight * (augmented.weight > 0)  # a crop may remove a class from a mask
     total_weight = class_weights.sum(axis=1)
-    balance = _compute_class_weights(state.class_counts[1], state.class_counts[1] > 0, clean)
     for index in np.flatnonzero((total_weight > 0) & np.isfinite(drop.sum(axis=1))):
         weights = class_weights[index] / total_weight[index] * balance[index]
         cell = operations[index], slots[index]
@@ -130,7 +141,7 @@ def add_measurements(
         values = Measurements(
             serial=table.serial[operations[index]].max() + 1,
             drop=weights @ drop[index],
-            exposure=weights.sum() * skill * strengths[index],
+            exposure=weights.sum() * confidence_above_chance * strengths[index],
             is_changed=is_changed[index],
             class_index=clean.classes[index, column],
             class_drop=drop[index, column],
@@ -138,7 +149,7 @@ def add_measurements(
         )
         for field, value in zip(table, values, strict=True):
             field[cell] = value
-    return state._replace(measurements=np.stack(table))
+    return table
 
 
 def estimate_harm(drop: np.ndarray, exposure: np.ndarray, weights: np.ndarray) -> Estimate:
@@ -158,32 +169,28 @@ def estimate_harm(drop: np.ndarray, exposure: np.ndarray, weights: np.ndarray) -
 def update_harm(
     state: AdaptiveState, is_flip: np.ndarray, class_heads: np.ndarray, config: Config
 ) -> AdaptiveState:
-    """Estimate each measured operation's harm, and find the classes that it harms more."""
-    harm, standard_error = state.harm.copy(), state.standard_error.copy()
-    worst_class, excluded = state.worst_class.copy(), state.excluded_classes.copy()
-    is_applicable = state.is_applicable.copy()
-    for index, stored in enumerate(state.measurements.swapaxes(0, 1)):
-        table = Measurements(*stored[:, Measurements(*stored).serial > 0].astype("float64"))
+    """Estimate each measured operation's harm, and exclude the classes that it harms more."""
+    harm, standard_error, worst_class, is_applicable = map(np.copy, state.harm[:-1])
+    excluded, measurements = state.settings.excluded_classes.copy(), state.harm.measurements
+    for index, is_filled in enumerate(measurements.serial > 0):
+        table = Measurements(*(field[index, is_filled].astype("float64") for field in measurements))
         if not len(table.serial):
             continue
         window = config.harm_window * (4 if is_flip[index] else 1)
         weights = np.exp((table.serial - table.serial.max()) / window)
-        harmed, ruined = _find_harmed_classes(table, is_flip[index], config)
+        harmed, corrupted = _find_harmed_classes(table, is_flip[index], config)
         worst_class[index], excluded[index] = harmed[0] if len(harmed) else -1, -1
         if len(harmed) and _can_exclude(table, weights, harmed):
             excluded[index, : len(harmed)] = harmed[:MAX_EXCLUDED_CLASSES]
-            # A flip that ruins a minority of the classes is judged on the others.
-            is_ruined = np.isin(table.class_index, ruined)
-            if 2 * table.class_exposure[is_ruined].sum() < table.class_exposure.sum():
-                weights = weights * ~is_ruined
+            # A flip that corrupts a minority of the classes is judged on the others.
+            is_corrupted = np.isin(table.class_index, corrupted)
+            if 2 * table.class_exposure[is_corrupted].sum() < table.class_exposure.sum():
+                weights = weights * ~is_corrupted
         harm[index], standard_error[index] = _estimate_worst_head(table, weights, class_heads)
         is_applicable[index] *= table.is_changed.any() or len(table.serial) < 8
     return state._replace(
-        harm=harm,
-        standard_error=standard_error,
-        worst_class=worst_class,
-        excluded_classes=excluded,
-        is_applicable=is_applicable,
+        harm=Harm(harm, standard_error, worst_class, is_applicable, measurements),
+        settings=state.settings._replace(excluded_classes=excluded),
     )
 
 
@@ -211,7 +218,7 @@ def _estimate_worst_head(
 def _find_harmed_classes(
     table: Measurements, is_flip: bool, config: Config
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the classes to exclude, worst first, and those among them that a flip ruins."""
+    """Return the classes to exclude, worst first, and those among them that a flip corrupts."""
     classes, inverse = np.unique(table.class_index, return_inverse=True)
     drop, exposure = (np.bincount(inverse, x) for x in (table.class_drop, table.class_exposure))
     harm = np.divide(drop, exposure, out=np.zeros_like(drop), where=exposure > 0)
@@ -226,7 +233,7 @@ def _find_harmed_classes(
         return np.bincount(inverse, residuals) > threshold * norm
 
     others = np.maximum(others, 0)
-    is_ruined = (
+    is_corrupted = (
         is_flip
         & (len(classes) > 1)
         & (harm > 2 * config.class_margin)
@@ -234,23 +241,23 @@ def _find_harmed_classes(
     )
     is_harmed = (harm > others + config.class_margin * np.maximum(others, 1)) & exceeds(others)
     order = np.argsort(-harm)
-    return classes[order][(is_harmed | is_ruined)[order]], classes[is_ruined]
+    return classes[order][(is_harmed | is_corrupted)[order]], classes[is_corrupted]
 
 
 def _compute_posterior_mean(
-    state: AdaptiveState, prior_mean: np.ndarray | float, prior_variance: float
+    state: Harm, prior_mean: np.ndarray | float, prior_variance: float
 ) -> np.ndarray:
     """Return each operation's posterior mean harm under a normal prior."""
     noise = state.standard_error.astype("float64") ** 2
-    return state.harm + noise / (noise + prior_variance) * (prior_mean - state.harm)
+    return state.value + noise / (noise + prior_variance) * (prior_mean - state.value)
 
 
-def compute_shift_harm(state: AdaptiveState, config: Config) -> np.ndarray:
+def compute_shift_harm(state: Harm, config: Config) -> np.ndarray:
     """Return each operation's posterior mean harm under the shift's prior."""
     return _compute_posterior_mean(state, config.prior_shift_harm, config.shift_deviation**2)
 
 
-def compute_pooled_harm(state: AdaptiveState, families: np.ndarray, config: Config) -> np.ndarray:
+def compute_pooled_harm(state: Harm, families: np.ndarray, config: Config) -> np.ndarray:
     """Return the harm to act on. Operations with the same value in `families` share evidence.
 
     It is the posterior mean in a normal hierarchical model.
@@ -260,6 +267,6 @@ def compute_pooled_harm(state: AdaptiveState, families: np.ndarray, config: Conf
     is_related = families[:, None] == families
     family_variance = 1 / (is_related @ precision + config.family_deviation**-2)
     family_mean = family_variance * (
-        is_related @ (precision * state.harm) + config.prior_harm * config.family_deviation**-2
+        is_related @ (precision * state.value) + config.prior_harm * config.family_deviation**-2
     )
     return _compute_posterior_mean(state, family_mean, spread)

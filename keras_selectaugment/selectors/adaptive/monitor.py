@@ -34,39 +34,45 @@ class AdaptiveMonitor(Monitor):
 
     def begin_epoch(self, values: Arrays, progress: TrainingProgress) -> Arrays:
         state, self.progress = AdaptiveState.from_dict(values), progress
-        resumes = state.last_epoch == progress.epochs and state.first_epoch < progress.epoch
-        self.first_epoch = int(state.first_epoch if resumes else progress.epoch)
+        resumes = (
+            state.schedule.last_epoch == progress.epochs
+            and state.schedule.first_epoch < progress.epoch
+        )
+        self.first_epoch = int(state.schedule.first_epoch if resumes else progress.epoch)
         self.epoch_count = progress.epochs - self.first_epoch
         self.collected: list[Samples] = []
-        state = state._replace(
+        hold_out = state.hold_out._replace(fraction=self._compute_hold_out_fraction(state))
+        state = state._replace(hold_out=hold_out).replace_schedule(
             first_epoch=self.first_epoch,
             last_epoch=progress.epochs,
-            epoch_count=state.epoch_count + 1,
-            hold_out_fraction=self._compute_hold_out_fraction(state),
+            epoch_count=state.schedule.epoch_count + 1,
             is_cooling=self._is_cooling(0),
         )
         return self._finish(state, 0)
 
     def end_epoch(self, values: Arrays) -> Arrays:
         """Leave no cool-down or hold-out in a checkpoint, or after an early stop."""
-        return AdaptiveState.from_dict(values)._replace(is_cooling=0, hold_out_fraction=0).to_dict()
+        state = AdaptiveState.from_dict(values).replace_schedule(is_cooling=0)
+        return state._replace(hold_out=state.hold_out._replace(fraction=0)).to_dict()
 
     def needs_batch(self, epoch_step: int) -> bool:
-        if not self.has_started or self._is_cooling(epoch_step) != self.state.is_cooling:
+        if not self.has_started or self._is_cooling(epoch_step) != self.state.schedule.is_cooling:
             return True
         return self._may_probe() and (self._is_probe_due(epoch_step) or self._is_collecting())
 
     def observe(
         self, values: Arrays, epoch_step: int, step_count: int, batch: Samples, scorer: Scorer
     ) -> Arrays:
-        state = AdaptiveState.from_dict(values)._replace(is_cooling=self._is_cooling(epoch_step))
+        state = AdaptiveState.from_dict(values).replace_schedule(
+            is_cooling=self._is_cooling(epoch_step)
+        )
         if not self.has_started:
             state = self._start(state, batch, step_count, scorer)
         self.state = state
         if not self._may_probe():
             return self._finish(state, epoch_step)
         held_out = self.plan.validation
-        if state.hold_out_fraction > 0:
+        if state.hold_out.fraction > 0:
             slots = scorer.find_held_out(batch.data)
             if self._is_collecting() and (slots >= 0).any():
                 self.collected.append(Samples(batch.data, slots).take(np.flatnonzero(slots >= 0)))
@@ -86,12 +92,14 @@ class AdaptiveMonitor(Monitor):
         self.has_started, self.batch_size = True, math.ceil(len(batch) / step_count)
         self.rule = build_rule(scorer.actions, self.config)
         if not state.has_estimates() and not self.progress.frozen:
-            is_applicable = self.rule.find_applicable(scorer.image_shape)
-            state = self.rule.apply_prior(state._replace(is_applicable=is_applicable))
+            harm = state.harm._replace(is_applicable=self.rule.find_applicable(scorer.image_shape))
+            state = self.rule.apply_prior(state._replace(harm=harm))
         # A new `fit` may train differently, so it does not wait for an earlier one's long interval.
         is_new = self.progress.epoch == self.first_epoch
-        next_step = state.probe_step + self._compute_interval(int(state.probe_step))
-        return state._replace(next_probe_step=next_step) if is_new else state
+        next_step = state.schedule.probe_step + self._compute_interval(
+            int(state.schedule.probe_step)
+        )
+        return state.replace_schedule(next_probe_step=next_step) if is_new else state
 
     def _probe(
         self,
@@ -102,13 +110,19 @@ class AdaptiveMonitor(Monitor):
         scorer: Scorer,
     ) -> AdaptiveState:
         step = self.progress.step + epoch_step
-        size = self._get_probe_rate() * (step - float(state.probe_step))
+        size = self._get_probe_rate() * (step - float(state.schedule.probe_step))
         size = round(np.clip(size, self.config.min_probe_size, self.config.max_probe_size))
         generator = np.random.default_rng([self.progress.seed, step])
         probe = Probe(self.rule, scorer, batch, held_out, self.batch_size, generator)
         state = probe.run(state, size, self._compute_progress(epoch_step))
-        state = state._replace(probe_step=step, next_probe_step=step + self._compute_interval(step))
-        return self.rule.apply_estimates(state) if state.held_out_scores[0] > 0 else state
+        state = state.replace_schedule(
+            probe_step=step, next_probe_step=step + self._compute_interval(step)
+        )
+        return (
+            self.rule.apply_estimates(state)
+            if state.overfitting.held_out_scores.weight > 0
+            else state
+        )
 
     def _get_probe_rate(self) -> float:
         """Return the samples to score per step. A step costs less if most weights are frozen."""
@@ -135,7 +149,7 @@ class AdaptiveMonitor(Monitor):
         # A model's first epoch trains on every sample, unless a few more are certain to follow:
         # in so short a run, one pass over a sample would already hide most of the overfitting.
         is_short = 1 < self.epoch_count < 10 and not self.plan.may_stop_early
-        if state.epoch_count == 0 and not is_short:
+        if state.schedule.epoch_count == 0 and not is_short:
             return 0.0
         progress = (self.progress.epoch - self.first_epoch + 0.5) / self.epoch_count
         return self.config.hold_out_fraction * max(1 - progress / self.config.hold_out_end, 0)
@@ -148,31 +162,29 @@ class AdaptiveMonitor(Monitor):
 
     def _may_probe(self) -> bool:
         state = self.state
-        has_held_out = self.plan.validation is not None or state.hold_out_fraction > 0
-        has_reference = has_held_out or state.held_out_scores[0] > 0
-        return bool(has_reference and not state.is_cooling and not self.progress.frozen)
+        has_held_out = self.plan.validation is not None or state.hold_out.fraction > 0
+        has_reference = has_held_out or state.overfitting.held_out_scores.weight > 0
+        return bool(has_reference and not state.schedule.is_cooling and not self.progress.frozen)
 
     def _is_probe_due(self, epoch_step: int) -> bool:
-        return bool(self.progress.step + epoch_step >= self.state.next_probe_step)
+        return bool(self.progress.step + epoch_step >= self.state.schedule.next_probe_step)
 
     def _is_collecting(self) -> bool:
         """Held-out samples are collected as they pass, in each epoch that has a probe."""
         epoch_steps = self.progress.epoch_steps
         has_probe = not epoch_steps or self._is_probe_due(epoch_steps - 1)
         is_full = sum(map(len, self.collected)) >= SLOT_COUNT // 2
-        return bool(self.state.hold_out_fraction > 0 and has_probe and not is_full)
+        return bool(self.state.hold_out.fraction > 0 and has_probe and not is_full)
 
     def _finish(self, state: AdaptiveState, epoch_step: int) -> Arrays:
         """Record what is applied from this step on, if it has changed, and keep the state."""
-        rate = state.rate * ~(self.rule.stops_in_cooldown & bool(state.is_cooling))
-        epoch = state.epoch_count - 1 + epoch_step / (self.progress.epoch_steps or math.inf)
-        entry = np.concatenate([[epoch, state.overfitting], state.strength, rate], dtype="float32")
-        rows = state.history[state.history[:, 0] >= 0]
-        if not len(rows) or (rows[-1, 1:] != entry[1:]).any():
-            rows = rows[rows[:, 0] < entry[0]]
-            rows = rows[::2] if len(rows) == len(state.history) else rows
-            history = np.full_like(state.history, -1)
-            history[: len(rows) + 1] = [*rows, entry]
-            state = state._replace(history=history)
-        self.state = state._replace(logged_overfitting=state.overfitting)
+        rate = state.settings.rate * ~(
+            self.rule.stops_in_cooldown & bool(state.schedule.is_cooling)
+        )
+        epoch = (
+            state.schedule.epoch_count - 1 + epoch_step / (self.progress.epoch_steps or math.inf)
+        )
+        applied = state.settings._replace(rate=rate)
+        history = state.history.append(epoch, state.overfitting.value, applied)
+        self.state = state._replace(history=history)
         return self.state.to_dict()

@@ -8,7 +8,7 @@ import numpy as np
 from keras_selectaugment.selectors.adaptive import estimates
 from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT
 from keras_selectaugment.selectors.adaptive.rules import Rule
-from keras_selectaugment.selectors.adaptive.state import AdaptiveState, Measurements
+from keras_selectaugment.selectors.adaptive.state import AdaptiveState
 from keras_selectaugment.selectors.monitoring import Samples, Scorer
 from keras_selectaugment.tasks.base import ClassScores
 
@@ -41,26 +41,32 @@ class Probe:
         group_size = max(batch_count // 5, 1) * self.batch_size
         training = self._score_clean(self.training, np.arange(len(self.training))[:group_size])
         if self.held_out is None:
-            return estimates.update_overfitting(state, training, None, self.config)
+            return self._update_overfitting(state, training, None)
         # The samples that have been measured least come first, so that all are used in turn.
-        measured_count = (Measurements(*state.measurements).serial > 0).sum(axis=0)
+        measured_count = (state.harm.measurements.serial > 0).sum(axis=0)
         order = self.generator.permutation(len(self.held_out))
         order = order[np.argsort(measured_count[self.held_out.ids[order]], kind="stable")]
         group, clean = order[:group_size], self._score_clean(self.held_out, order[:group_size])
-        state = estimates.update_overfitting(state, training, clean, self.config)
+        state = self._update_overfitting(state, training, clean)
 
-        is_untested = self.rule.is_flip & ~Measurements(*state.measurements).serial.any(axis=1)
-        skill, max_skill = estimates.compute_skill(state)
-        is_late = max(progress, state.overfitting) >= self.config.flip_test_start
-        if is_late and skill >= self.config.min_flip_skill * max_skill:
+        is_untested = self.rule.is_flip & ~state.harm.measurements.serial.any(axis=1)
+        confidence, max_confidence = estimates.compute_confidence_above_chance(state.overfitting)
+        is_late = max(progress, state.overfitting.value) >= self.config.flip_test_start
+        if is_late and confidence >= self.config.min_flip_confidence * max_confidence:
             state = self._test_flips(state, is_untested & self.is_testable, order)
         # Undecided flips are worth the most. A flip in use needs only to be watched.
-        priority = np.where(self.rule.is_flip & (state.strength > 0), 0.5, 1.0)
+        priority = np.where(self.rule.is_flip & (state.settings.strength > 0), 0.5, 1.0)
         priority[self.rule.find_undecided_flips(state)] = 4.0
         count = max(batch_count * self.batch_size - len(training.value) - group_size, 1)
         count = math.ceil(count / self.batch_size) * self.batch_size
         quotas = self._allocate(priority * (self.is_testable & ~is_untested), count)
-        return self._measure(state, quotas, group, clean, skill)
+        return self._measure(state, quotas, group, clean, confidence)
+
+    def _update_overfitting(
+        self, state: AdaptiveState, training: ClassScores, held_out: ClassScores | None
+    ) -> AdaptiveState:
+        updated = estimates.update_overfitting(state.overfitting, training, held_out, self.config)
+        return state._replace(overfitting=updated)
 
     def _test_flips(
         self, state: AdaptiveState, flip_mask: np.ndarray, order: np.ndarray
@@ -72,9 +78,12 @@ class Probe:
             if not flip_mask.any():
                 break
             clean = self._score_clean(self.held_out, group)
-            # The recent probes' skill lags while the classifier learns fast, which inflates harm.
-            skill = max(estimates.compute_skill(state, scores)[0] for scores in (None, clean))
-            state = self._measure(state, flip_mask * len(group), group, clean, skill)
+            # The recent probes' mean lags while the classifier learns fast, which inflates harm.
+            confidence = max(
+                estimates.compute_confidence_above_chance(state.overfitting, scores)[0]
+                for scores in (None, clean)
+            )
+            state = self._measure(state, flip_mask * len(group), group, clean, confidence)
             flip_mask = flip_mask & self.rule.find_undecided_flips(self.rule.apply_estimates(state))
         return state
 
@@ -89,12 +98,12 @@ class Probe:
         quotas: np.ndarray,
         group: np.ndarray,
         clean: ClassScores,
-        skill: float,
+        confidence_above_chance: float,
     ) -> AdaptiveState:
         """Measure operation `i` on the `quotas[i]` samples of `group` where it was longest ago."""
         assert self.held_out is not None
         slots = self.held_out.ids[group] % SLOT_COUNT
-        serials = Measurements(*state.measurements).serial[:, slots]
+        serials = state.harm.measurements.serial[:, slots]
         ranks = (serials + self.generator.random(serials.shape)).argsort(axis=1).argsort(axis=1)
         operations, members = np.nonzero(ranks < quotas[:, None])
         if not len(operations):
@@ -107,18 +116,21 @@ class Probe:
         encoded = self.rule.encode_operations(operations, strengths)
         augmented, is_changed = self._score(self.held_out, group[members], encoded, True)
         clean = ClassScores(*(field[members] for field in clean))
-        state = estimates.add_measurements(
-            state,
+        measurements = estimates.add_measurements(
+            state.harm.measurements,
             operations,
             slots[members],
             strengths,
             clean,
             augmented,
             is_changed,
-            skill,
+            estimates.compute_balancing_weights(state.overfitting, clean),
+            confidence_above_chance,
             self.generator,
         )
-        state = state._replace(is_applicable=self.is_applicable.astype(float))
+        is_applicable = self.is_applicable.astype(float)
+        harm = state.harm._replace(is_applicable=is_applicable, measurements=measurements)
+        state = state._replace(harm=harm)
         return estimates.update_harm(state, self.rule.is_flip, self.scorer.class_heads, self.config)
 
     def _score_clean(self, samples: Samples, indices: np.ndarray) -> ClassScores:

@@ -196,7 +196,7 @@ def build_report(
     render_examples: Callable[[Report, Any], dict[str, Strip]],
 ) -> Report:
     rates, tested = rule.compute_applied_rates(state), rule.get_tested_strength(state)
-    # `state.harm` is per unit of strength, and a continuous operation applies half on average.
+    # The stored harm is per unit of strength, and a continuous operation applies half on average.
     scales = tested / np.where(rule.is_continuous, 2, 1)
     is_undecided = rule.find_undecided_flips(state)
 
@@ -204,23 +204,26 @@ def build_report(
         return str(index if class_names is None else class_names[index])
 
     def build_operation(index: int, name: str) -> Operation:
-        in_use = bool(state.rate[index] > 0)
-        harm = float(state.harm[index] * scales[index])
-        radius = float(Z_90 * state.standard_error[index] * scales[index])
+        in_use = bool(state.settings.rate[index] > 0)
+        harm = float(state.harm.value[index] * scales[index])
+        radius = float(Z_90 * state.harm.standard_error[index] * scales[index])
         is_measured = radius < max(_MAX_RADIUS, harm)
-        has_interval = is_measured and (radius > 0 or state.measurements[0, index].any())
+        has_interval = is_measured and (radius > 0 or state.harm.measurements.serial[index].any())
         reasons = {
             disabled_reasons.get(name, "cannot be used with this task"): rule.is_never[index],
-            "changes no pixel": not state.is_applicable[index],
+            "changes no pixel": not state.harm.is_applicable[index],
             _NO_EVIDENCE: is_undecided[index] or not state.has_estimates(),
-            "harmful": rule.is_flip[index] or (is_measured and state.overfitting > 0),
+            "harmful": rule.is_flip[index] or (is_measured and state.overfitting.value > 0),
             "not needed": True,
         }
-        worst_class, spared = int(state.worst_class[index]), state.get_excluded_classes(index)
+        worst_class, spared = (
+            int(state.harm.worst_class[index]),
+            state.settings.get_excluded_classes(index),
+        )
         return Operation(
             name=name,
             in_use=in_use,
-            strength=float(state.strength[index]),
+            strength=float(state.settings.strength[index]),
             rate=float(rates[index]),
             harm=harm if is_measured else None,
             harm_interval=(harm - radius, harm + radius) if has_interval else None,
@@ -232,12 +235,12 @@ def build_report(
         )
 
     return Report(
-        overfitting=float(state.overfitting),
+        overfitting=float(state.overfitting.value),
         overfitting_interval=compute_overfitting_interval(state, rule.config),
         allowed_harm=rule.get_allowed_harm(state),
         operations={name: build_operation(index, name) for index, name in enumerate(rule.names)},
         is_measured=state.has_estimates(),
-        history=state.history[state.history[:, 0] >= 0],
-        epoch_count=int(state.epoch_count),
+        history=state.history.to_rows(),
+        epoch_count=int(state.schedule.epoch_count),
         render_examples=render_examples,
     )

@@ -12,7 +12,7 @@ from keras_selectaugment.augment.tuned.operations import MAX_OPERATIONS_PER_SAMP
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.adaptive import estimates
 from keras_selectaugment.selectors.adaptive.config import Config
-from keras_selectaugment.selectors.adaptive.state import AdaptiveState
+from keras_selectaugment.selectors.adaptive.state import AdaptiveState, Settings
 from keras_selectaugment.selectors.protocol import ActionSpace, Choice
 
 WARPS = "shear_x", "shear_y", "translate_x", "translate_y", "rotate", "zoom"
@@ -37,27 +37,29 @@ class Rule(abc.ABC):
         return np.ones(len(self.names), bool)
 
     def get_allowed_harm(self, state: AdaptiveState) -> float:
-        growth = np.clip(state.epoch_count / self.config.long_run_epochs, 1, 2)
-        return self.config.max_harm * float(growth * state.overfitting)
+        growth = np.clip(state.schedule.epoch_count / self.config.long_run_epochs, 1, 2)
+        return self.config.max_harm * float(growth * state.overfitting.value)
 
     def get_tested_strength(self, state: AdaptiveState) -> np.ndarray:
         """Return the strength at which a probe tests each operation."""
         is_limited = self.is_continuous & ~self.is_always
-        return np.where(is_limited, np.maximum(state.strength, self.config.min_probe_strength), 1.0)
+        return np.where(
+            is_limited, np.maximum(state.settings.strength, self.config.min_probe_strength), 1.0
+        )
 
     def compute_applied_rates(self, state: AdaptiveState) -> np.ndarray:
         """Return the fraction of the samples that each operation is really applied to."""
-        return state.rate
+        return state.settings.rate
 
     def find_undecided_flips(self, state: AdaptiveState) -> np.ndarray:
         """Return a mask of the flips that are neither in use nor shown to be harmful."""
-        lower_bound = state.harm - estimates.Z_90 * state.standard_error
-        is_open = (state.strength == 0) & (lower_bound < self.config.max_flip_harm)
-        return self.is_flip & is_open & (state.is_applicable > 0) & ~self.is_never
+        lower_bound = state.harm.value - estimates.Z_90 * state.harm.standard_error
+        is_open = (state.settings.strength == 0) & (lower_bound < self.config.max_flip_harm)
+        return self.is_flip & is_open & (state.harm.is_applicable > 0) & ~self.is_never
 
     def _find_usable(self, state: AdaptiveState) -> np.ndarray:
-        has_room = state.excluded_classes[:, -1] < 0
-        return ~self.is_never & (self.is_always | (has_room & (state.is_applicable > 0)))
+        has_room = state.settings.excluded_classes[:, -1] < 0
+        return ~self.is_never & (self.is_always | (has_room & (state.harm.is_applicable > 0)))
 
     @abc.abstractmethod
     def apply_prior(self, state: AdaptiveState) -> AdaptiveState:
@@ -83,16 +85,16 @@ class PoolRule(Rule):
 
     def apply_prior(self, state: AdaptiveState) -> AdaptiveState:
         strength = np.ones(len(self.names))
-        return state._replace(
-            strength=strength, rate=strength * self.config.prior_rate / len(strength)
-        )
+        rate = strength * self.config.prior_rate / len(strength)
+        return state._replace(settings=state.settings._replace(strength=strength, rate=rate))
 
     def apply_estimates(self, state: AdaptiveState) -> AdaptiveState:
-        harm = estimates.compute_pooled_harm(state, np.arange(len(self.names)), self.config)
+        harm = estimates.compute_pooled_harm(state.harm, np.arange(len(self.names)), self.config)
         limit = np.minimum(self.get_allowed_harm(state) / np.maximum(harm, _MIN_HARM), 1)
         limit = limit * self._find_usable(state)
-        target = min(self.config.operations_per_sample * state.overfitting, 1)
-        return state._replace(rate=target * limit**2 / max(limit.sum(), _MIN_HARM))
+        target = min(self.config.operations_per_sample * state.overfitting.value, 1)
+        rate = target * limit**2 / max(limit.sum(), _MIN_HARM)
+        return state._replace(settings=state.settings._replace(rate=rate))
 
     def choose(
         self, strength: Tensor, rate: Tensor, exclusion_mask: Tensor, seed: Tensor
@@ -131,11 +133,13 @@ class TunedRule(Rule):
         """A sample keeps only its strongest few operations, so this simulates many samples."""
         trials, fractions = np.random.default_rng(0).random((2, 20_000, len(self.names)))
         is_capped = self.build_mask(sampling.TUNABLE)
-        magnitudes = (trials < state.rate) * fractions * state.strength * is_capped
+        magnitudes = (
+            (trials < state.settings.rate) * fractions * state.settings.strength * is_capped
+        )
         is_kept = magnitudes >= np.sort(magnitudes, axis=1)[:, -MAX_OPERATIONS_PER_SAMPLE, None]
         sampled_count = (magnitudes > 0).sum(axis=0)
         dropped_count = sampled_count - (is_kept & (magnitudes > 0)).sum(axis=0)
-        return state.rate * (1 - dropped_count / np.maximum(sampled_count, 1))
+        return state.settings.rate * (1 - dropped_count / np.maximum(sampled_count, 1))
 
     def apply_prior(self, state: AdaptiveState) -> AdaptiveState:
         strength = self.is_continuous * self.config.prior_strength
@@ -143,17 +147,19 @@ class TunedRule(Rule):
         return self._apply_settings(state, strength, 1.0, 0.25 * self.is_always)
 
     def apply_estimates(self, state: AdaptiveState) -> AdaptiveState:
-        config, overfitting = self.config, state.overfitting
-        harm = estimates.compute_pooled_harm(state, self.families, config)
+        config, overfitting = self.config, state.overfitting.value
+        harm = estimates.compute_pooled_harm(state.harm, self.families, config)
         # A sample gets a uniform fraction of the strength, so half of it on average.
         continuous = 2 * self.get_allowed_harm(state) / np.maximum(harm, _MIN_HARM)
         # Every sample gets the shift, so only a nearly harmless one may be strong.
-        retained = np.clip(1 - estimates.compute_shift_harm(state, config), 0, 1)
+        retained = np.clip(1 - estimates.compute_shift_harm(state.harm, config), 0, 1)
         shift = min(config.shift_scale * overfitting, 1) * retained**2
         strength = np.select(
             [self.is_continuous, self.is_shift], [continuous, shift], self._find_safe_flips(state)
         )
-        growth = state.held_out_error * state.epoch_count / config.mixing_epochs
+        growth = (
+            state.overfitting.held_out_error * state.schedule.epoch_count / config.mixing_epochs
+        )
         mixed_fraction = overfitting * np.where(self.is_always, 1.0, growth)
         operation_count = config.operations_per_sample * overfitting
         return self._apply_settings(state, np.minimum(strength, 1), operation_count, mixed_fraction)
@@ -161,11 +167,11 @@ class TunedRule(Rule):
     def _find_safe_flips(self, state: AdaptiveState) -> np.ndarray:
         """Starting a flip takes evidence that it is safe, and stopping one that it is harmful."""
         radius, is_low = (
-            estimates.Z_90 * state.standard_error,
-            state.harm < self.config.max_flip_harm,
+            estimates.Z_90 * state.harm.standard_error,
+            state.harm.value < self.config.max_flip_harm,
         )
-        starts = is_low & (state.harm + radius < self.config.harmful_flip_harm)
-        return np.where(state.strength > 0, is_low | (state.harm < radius), starts)
+        starts = is_low & (state.harm.value + radius < self.config.harmful_flip_harm)
+        return np.where(state.settings.strength > 0, is_low | (state.harm.value < radius), starts)
 
     def _apply_settings(
         self,
@@ -189,11 +195,8 @@ class TunedRule(Rule):
         )
         # If one class alone were never shifted, every unshifted image would look like that class.
         is_unconditional = (self.is_always | self.is_shift)[:, None]
-        return state._replace(
-            strength=strength,
-            rate=rate * (strength > 0),
-            excluded_classes=np.where(is_unconditional, -1, state.excluded_classes),
-        )
+        excluded_classes = np.where(is_unconditional, -1, state.settings.excluded_classes)
+        return state._replace(settings=Settings(strength, rate * (strength > 0), excluded_classes))
 
     def choose(
         self, strength: Tensor, rate: Tensor, exclusion_mask: Tensor, seed: Tensor

@@ -1,17 +1,20 @@
 """The default selector: overfitting determines how much to augment, and harm with what."""
 
+import math
 from collections.abc import Sequence
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_selectaugment import rng
+from keras_selectaugment.augment.tuned.sampling import CLASS_BUCKETS
+from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.adaptive import holding_out
-from keras_selectaugment.selectors.adaptive.config import Config
+from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT, Config
 from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
 from keras_selectaugment.selectors.adaptive.rules import Rule, build_rule
-from keras_selectaugment.selectors.adaptive.state import STORED_KEYS, AdaptiveState
+from keras_selectaugment.selectors.adaptive.state import AdaptiveState, HoldOut, Schedule, Settings
 from keras_selectaugment.selectors.monitoring import FitPlan, Monitor
 from keras_selectaugment.selectors.protocol import (
     ActionSpace,
@@ -21,6 +24,8 @@ from keras_selectaugment.selectors.protocol import (
     Selector,
     State,
 )
+
+_GRID_SIZE = 12  # pixels along each side that identify an image
 
 
 class SettingsSampler(Component):
@@ -35,10 +40,10 @@ class SettingsSampler(Component):
     def act(
         self, state: State, observation: Observation, choice: Choice, seed: Tensor
     ) -> tuple[Choice, State]:
-        current = AdaptiveState.from_dict(state)
+        current, schedule = Settings.from_dict(state), Schedule.from_dict(state)
         classes = ops.cast(observation.classes, "float32")[:, :, None, None]
         is_listed = (classes == current.excluded_classes) & (classes >= 0)
-        is_stopped = ops.logical_and(current.is_cooling > 0, self.rule.stops_in_cooldown)
+        is_stopped = ops.logical_and(schedule.is_cooling > 0, self.rule.stops_in_cooldown)
         exclusion_mask = ops.logical_or(
             ops.any(is_listed, axis=(1, 3)) | is_stopped, self.rule.is_never
         )
@@ -77,6 +82,25 @@ class Adaptive(Selector):
         return AdaptiveMonitor(self.build_rule(actions), plan)
 
     def find_held_out(self, state: State, images: Tensor, classes: Tensor) -> tuple[Tensor, State]:
-        current = AdaptiveState.from_dict(state)
-        slots, trained_classes = holding_out.find_held_out(current, images, classes)
-        return slots, {STORED_KEYS["trained_classes"]: trained_classes}
+        slots, trained_classes = find_held_out(HoldOut.from_dict(state), images, classes)
+        return slots, {"run/trained_classes": trained_classes}
+
+
+def find_held_out(state: HoldOut, images: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each sample's slot, or -1 if it is trained on, and the new `trained_classes`.
+
+    Samples are held out by a hash of their pixels. Every class and every batch keeps some samples
+    for training.
+    """
+    stride_y, stride_x = (max(size // _GRID_SIZE, 1) for size in images.shape[1:3])
+    grid = images[:, ::stride_y, ::stride_x]
+    pixels = ops.cast(ops.reshape(grid, (-1, math.prod(grid.shape[1:]))) * 1024, "int32")
+    hashes = rng.hash_int32(pixels + rng.hash_int32(ops.arange(pixels.shape[1], dtype="int32")))
+    image_hash = rng.hash_int32(ops.sum(hashes, axis=1))
+    is_candidate = rng.to_uniform(image_hash) < state.fraction
+    buckets = classes % CLASS_BUCKETS
+    is_trained = ops.where(is_candidate[:, None], 0.0, ops.ones_like(buckets, "float32"))
+    counts = ops.segment_sum(ops.ravel(is_trained), ops.ravel(buckets), CLASS_BUCKETS)
+    trained_classes = ops.minimum(state.trained_classes + counts, 1.0)
+    mask = is_candidate & ops.all(take(trained_classes, buckets) > 0, axis=1)
+    return ops.where(mask & ~ops.all(mask), image_hash % SLOT_COUNT, -1), trained_classes

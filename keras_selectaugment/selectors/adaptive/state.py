@@ -1,18 +1,67 @@
-"""The state of the default selector. The model stores it as float32 non-trainable weights."""
+"""The state of the default selector: a small record for each mechanism.
+
+The model stores it as float32 non-trainable weights. `from_dict` and `to_dict` alone know the keys
+and the order of stacked fields. An array has shape `(operations,)` unless a comment gives another.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from keras_selectaugment.augment.tuned.sampling import CLASS_BUCKETS
 from keras_selectaugment.selectors.adaptive.config import (
     HISTORY_LENGTH,
     MAX_EXCLUDED_CLASSES,
     SLOT_COUNT,
 )
 
-CLASS_BUCKETS = 1024  # statistics that name no class are kept by class index modulo this
 UNMEASURED = 1e3  # the standard error of a harm that has not been measured
+
+
+class Settings(NamedTuple):
+    """What the training step applies."""
+
+    strength: np.ndarray  # the fraction of the operation's range
+    rate: np.ndarray  # the fraction of the samples that get it
+    excluded_classes: np.ndarray  # (operations, MAX_EXCLUDED_CLASSES): indices, padded with -1
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(*(values[f"policy/{field}"] for field in cls._fields))
+
+    def get_excluded_classes(self, operation: int) -> list[int]:
+        return sorted(int(index) for index in self.excluded_classes[operation] if index >= 0)
+
+
+class ScoreSums(NamedTuple):
+    """Weighted sums over scored samples."""
+
+    weight: float = 0.0
+    confidence: float = 0.0
+    correctness: float = 0.0
+    chance: float = 0.0
+
+    def accumulate(self, decay: float, other: Self) -> "ScoreSums":
+        return ScoreSums(*(decay * np.array(self) + other))
+
+
+class ClassCounts(NamedTuple):
+    """The samples that probes have scored: `(CLASS_BUCKETS,)`."""
+
+    training: np.ndarray
+    held_out: np.ndarray
+
+
+class Overfitting(NamedTuple):
+    """The estimate of overfitting, and the decayed sums that it follows from."""
+
+    value: float
+    held_out_error: float  # 1 minus the mean held-out confidence
+    training_scores: ScoreSums
+    held_out_scores: ScoreSums  # weighted to the training data's mix of classes
+    balanced_scores: ScoreSums  # the held-out scores, with the same weight for every class
+    class_counts: ClassCounts
 
 
 class Measurements(NamedTuple):
@@ -32,81 +81,151 @@ class Measurements(NamedTuple):
     class_exposure: np.ndarray  # from this sample's own clean confidence
 
 
-class AdaptiveState(NamedTuple):
-    """A field has shape `(operations,)` unless its comment says otherwise."""
+class Harm(NamedTuple):
+    """The estimate of each operation's harm, and the measurements that it follows from."""
 
-    # The settings, which the training step reads.
-    strength: Any  # the fraction of the operation's range
-    rate: Any  # the fraction of the samples that get it
-    excluded_classes: Any  # (operations, MAX_EXCLUDED_CLASSES): class indices, padded with -1
+    value: np.ndarray  # per unit of strength; for a flip, on the classes that it does not corrupt
+    standard_error: np.ndarray  # `UNMEASURED` at first, and 0 if it is unknown
+    worst_class: np.ndarray  # the class that is harmed most, or -1 if no class's test shows one
+    is_applicable: np.ndarray  # 0 if it cannot change these images, or cannot mix these targets
+    measurements: Measurements
 
-    # The estimates that the settings follow from.
-    overfitting: Any  # ()
-    held_out_error: Any  # (): 1 minus the mean held-out confidence
-    harm: Any  # per unit of strength; for a flip, on the classes that it does not ruin
-    standard_error: Any  # of `harm`; `UNMEASURED` at first, and 0 if it is unknown
-    worst_class: Any  # the class that is harmed most, or -1 if no class's test shows one
-    is_applicable: Any  # 0 if it cannot change these images, or cannot mix these targets
 
-    # The evidence.
-    measurements: Any  # (len(Measurements._fields), operations, SLOT_COUNT)
-    training_scores: Any  # (4,): decayed sums of weight, confidence, correctness and chance
-    held_out_scores: Any  # (4,): likewise, weighted to the training data's mix of classes
-    balanced_scores: Any  # (4,): the held-out scores, with the same weight for every class
-    class_counts: Any  # (2, CLASS_BUCKETS): training and held-out samples that probes have scored
+class Schedule(NamedTuple):
+    """The position in the run."""
 
-    # The schedule. Each is a scalar.
-    epoch_count: Any  # epochs begun in the life of the model
-    first_epoch: Any  # of the current `fit`, or of the interrupted one that it resumes
-    last_epoch: Any  # its `epochs`
-    probe_step: Any  # the step of the latest probe
-    next_probe_step: Any
-    is_cooling: Any  # 1 during the cool-down
-    hold_out_fraction: Any  # of the training samples, in this epoch
-
-    trained_classes: Any  # (CLASS_BUCKETS,): above 0 once a class has a sample that is not held out
-    # (HISTORY_LENGTH, 2 + 2 * operations): for each change, the epoch (-1 in unused rows),
-    # overfitting, and the strengths and rates that were applied from then on.
-    history: Any
-    logged_overfitting: Any  # (): `overfitting`, under the key that `fit` logs
-
-    @classmethod
-    def build_empty(cls, operation_count: int) -> Self:
-        zeros = np.zeros(operation_count)
-        return cls(
-            **dict.fromkeys(cls._fields, np.zeros(()))
-            | dict.fromkeys(("strength", "rate", "harm"), zeros)
-            | dict.fromkeys(("training_scores", "held_out_scores", "balanced_scores"), np.zeros(4))
-            | {
-                "class_counts": np.zeros((2, CLASS_BUCKETS)),
-                "trained_classes": np.zeros(CLASS_BUCKETS),
-                "excluded_classes": np.full((operation_count, MAX_EXCLUDED_CLASSES), -1.0),
-                "standard_error": zeros + UNMEASURED,
-                "worst_class": zeros - 1,
-                "is_applicable": zeros + 1,
-                "measurements": np.zeros((len(Measurements._fields), operation_count, SLOT_COUNT)),
-                "history": np.full((HISTORY_LENGTH, 2 + 2 * operation_count), -1.0),
-            }
-        )
+    epoch_count: float = 0  # epochs begun in the life of the model
+    first_epoch: float = 0  # of the current `fit`, or of the interrupted one that it resumes
+    last_epoch: float = 0  # its `epochs`
+    probe_step: float = 0  # the step of the latest probe
+    next_probe_step: float = 0
+    is_cooling: float = 0  # 1 during the cool-down
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        return cls(*(values[key] for key in STORED_KEYS.values()))
+        return cls(*(values[f"run/{field}"] for field in cls._fields))
+
+
+class HoldOut(NamedTuple):
+    """Which training samples are held out."""
+
+    fraction: float  # in this epoch
+    trained_classes: np.ndarray  # (CLASS_BUCKETS,): above 0 once a class has a trained sample
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(values["run/hold_out_fraction"], values["run/trained_classes"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"run/hold_out_fraction": self.fraction, "run/trained_classes": self.trained_classes}
+
+
+class History(NamedTuple):
+    """An entry for each change of the settings, of which there are at most `HISTORY_LENGTH`."""
+
+    epoch: np.ndarray  # (changes,)
+    overfitting: np.ndarray  # (changes,)
+    strength: np.ndarray  # (changes, operations): what was applied from that epoch on
+    rate: np.ndarray  # (changes, operations)
+
+    @classmethod
+    def from_rows(cls, rows: np.ndarray) -> Self:
+        """Return the history whose fields are the columns of `rows`. Padding rows are negative."""
+        rows = rows[rows[:, 0] >= 0]
+        return cls(rows[:, 0], rows[:, 1], *np.split(rows[:, 2:], 2, axis=1))
+
+    def to_rows(self) -> np.ndarray:
+        return np.column_stack(self)
+
+    def append(self, epoch: float, overfitting: float, settings: Settings) -> "History":
+        """Return the history with `settings` from `epoch` on. A full one is thinned by half."""
+        entry = np.hstack([epoch, overfitting, settings.strength, settings.rate], dtype="float32")
+        rows = self.to_rows()
+        if len(rows) and (rows[-1, 1:] == entry[1:]).all():
+            return self
+        rows = rows[self.epoch < entry[0]]
+        return self.from_rows(
+            np.vstack([rows[::2] if len(rows) == HISTORY_LENGTH else rows, entry])
+        )
+
+
+class AdaptiveState(NamedTuple):
+    """All of the above, on the host."""
+
+    settings: Settings
+    overfitting: Overfitting
+    harm: Harm
+    schedule: Schedule
+    hold_out: HoldOut
+    history: History
+
+    @classmethod
+    def build_empty(cls, operation_count: int) -> Self:
+        zeros, counts = np.zeros(operation_count), np.zeros(CLASS_BUCKETS)
+        table = np.zeros((len(Measurements._fields), operation_count, SLOT_COUNT))
+        return cls(
+            Settings(zeros, zeros, np.full((operation_count, MAX_EXCLUDED_CLASSES), -1.0)),
+            Overfitting(0, 0, ScoreSums(), ScoreSums(), ScoreSums(), ClassCounts(counts, counts)),
+            Harm(zeros, zeros + UNMEASURED, zeros - 1, zeros + 1, Measurements(*table)),
+            Schedule(),
+            HoldOut(0, counts),
+            History.from_rows(np.zeros((0, 2 + 2 * operation_count))),
+        )
 
     def has_estimates(self) -> bool:
         """Return whether a probe has run, or a policy with estimates was loaded."""
-        return bool(self.held_out_scores[0] > 0 or (self.standard_error < UNMEASURED).any())
+        is_measured = self.harm.standard_error < UNMEASURED
+        return bool(self.overfitting.held_out_scores.weight > 0 or is_measured.any())
 
-    def get_excluded_classes(self, operation: int) -> list[int]:
-        return sorted(int(index) for index in self.excluded_classes[operation] if index >= 0)
+    def replace_schedule(self, **fields: float) -> Self:
+        return self._replace(schedule=self.schedule._replace(**fields))
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(zip(STORED_KEYS.values(), self, strict=True))
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        overfitting = Overfitting(
+            values["policy/overfitting"],
+            values["policy/held_out_error"],
+            ScoreSums(*values["run/training_scores"]),
+            ScoreSums(*values["run/held_out_scores"]),
+            ScoreSums(*values["run/balanced_scores"]),
+            ClassCounts(*values["run/class_counts"]),
+        )
+        harm = Harm(
+            values["policy/harm"],
+            values["policy/standard_error"],
+            values["policy/worst_class"],
+            values["policy/is_applicable"],
+            Measurements(*values["run/measurements"]),
+        )
+        return cls(
+            Settings.from_dict(values),
+            overfitting,
+            harm,
+            Schedule.from_dict(values),
+            HoldOut.from_dict(values),
+            History.from_rows(values["run/history"]),
+        )
 
-
-# `save_policy` stores the keys that start with "policy/": the settings and the estimates.
-_POLICY_FIELDS = AdaptiveState._fields[: AdaptiveState._fields.index("measurements")]
-STORED_KEYS = {
-    field: f"{'policy' if field in _POLICY_FIELDS else 'run'}/{field}"
-    for field in AdaptiveState._fields
-} | {"logged_overfitting": "log/overfit_gap"}
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """`save_policy` stores the keys that start with "policy/", and `fit` logs "log/"."""
+        overfitting, harm, rows = self.overfitting, self.harm, self.history.to_rows()
+        padding = (0, HISTORY_LENGTH - len(rows)), (0, 0)
+        values = {
+            **{f"policy/{field}": value for field, value in self.settings._asdict().items()},
+            "policy/overfitting": overfitting.value,
+            "log/overfit_gap": overfitting.value,
+            "policy/held_out_error": overfitting.held_out_error,
+            "run/training_scores": overfitting.training_scores,
+            "run/held_out_scores": overfitting.held_out_scores,
+            "run/balanced_scores": overfitting.balanced_scores,
+            "run/class_counts": overfitting.class_counts,
+            "policy/harm": harm.value,
+            "policy/standard_error": harm.standard_error,
+            "policy/worst_class": harm.worst_class,
+            "policy/is_applicable": harm.is_applicable,
+            "run/measurements": harm.measurements,
+            **{f"run/{field}": value for field, value in self.schedule._asdict().items()},
+            **self.hold_out.to_dict(),
+            "run/history": np.pad(rows, padding, constant_values=-1),
+        }
+        return {key: np.asarray(value) for key, value in values.items()}

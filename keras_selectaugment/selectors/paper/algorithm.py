@@ -23,7 +23,7 @@ from keras_selectaugment.selectors.protocol import (
     Choice,
     Component,
     Observation,
-    Probe,
+    RewardScores,
     State,
     build_top_mask,
 )
@@ -65,7 +65,9 @@ class Parent(Component):
         ratio = ops.stack([sample_actions(logits, seed)[0], self.intervals])
         return choice._replace(ratio=ratio), {"log/policy_entropy": compute_entropy(logits)}
 
-    def learn(self, state: State, observation: Observation, choice: Choice, probe: Probe) -> State:
+    def learn(
+        self, state: State, observation: Observation, choice: Choice, probe: RewardScores
+    ) -> State:
         def evaluate_action(logits: Tensor) -> tuple[Tensor, Tensor]:
             actions = ops.arange(self.intervals + 1, dtype="int32")
             return ops.log_softmax(logits[0]), actions == choice.ratio[0]
@@ -110,7 +112,9 @@ class Child(Component):
         """Return the critic's input, and the reward that it is to predict."""
         return ops.mean(features, axis=0, keepdims=True), ops.mean(rewards)
 
-    def learn(self, state: State, observation: Observation, choice: Choice, probe: Probe) -> State:
+    def learn(
+        self, state: State, observation: Observation, choice: Choice, probe: RewardScores
+    ) -> State:
         features = standardize(observation.features)
         critic_inputs, reward = self.build_critic_example(
             features, compute_sample_rewards(observation, choice, probe)
@@ -126,7 +130,7 @@ class Child(Component):
 # 3. The reward, of both.
 
 
-def compute_sample_rewards(observation: Observation, choice: Choice, probe: Probe) -> Tensor:
+def compute_sample_rewards(observation: Observation, choice: Choice, probe: RewardScores) -> Tensor:
     """Equation 3, per sample: `(l(clean) - l(selected)) + (l(augmented) - l(selected))`."""
     clean, augmented = probe.clean.loss, probe.augmented.loss
     selected = ops.where(choice.selected, augmented, clean)

@@ -1,5 +1,6 @@
 """The arguments of one call of `fit`, as a dictionary by name."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -42,6 +43,15 @@ def get_callbacks(fit_kwargs: FitArguments) -> list[keras.callbacks.Callback]:
     if isinstance(callbacks, keras.callbacks.CallbackList):
         return callbacks.callbacks
     return keras.tree.flatten(callbacks or [])
+
+
+def replace_callbacks(fit_kwargs: FitArguments, callbacks: list) -> FitArguments:
+    """Return `fit_kwargs` with other `callbacks`, in a copy of the user's `CallbackList` if any."""
+    if not isinstance(fit_kwargs["callbacks"], keras.callbacks.CallbackList):
+        return fit_kwargs | {"callbacks": callbacks}
+    callback_list = copy.copy(fit_kwargs["callbacks"])
+    callback_list.callbacks = callbacks
+    return fit_kwargs | {"callbacks": callback_list}
 
 
 def is_stream(x: Any, y: Any) -> bool:

@@ -1,30 +1,42 @@
 """Checks the first batches, before anything is traced, and selects the step that trains on them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.batch_spec import infer_batch_spec
 from keras_selectaugment.training.fit import pixel_checks, pixel_scales
 from keras_selectaugment.training.fit.checks import check_structure
 from keras_selectaugment.training.fit.inputs import convert_to_array
 from keras_selectaugment.training.layout import Layout, find_image_path, get_entry, infer_layout
 from keras_selectaugment.training.step import Step
-from keras_selectaugment.training.step_cache import Examples, StepCache
+from keras_selectaugment.training.step_cache import StepCache
 
 _EXAMPLE_COUNT = 8
 
 
-def build_checked_step(
+class Inspection(NamedTuple):
+    """What the first batches have shown."""
+
+    step: Step
+    # The first samples, for the report's figure.
+    images: np.ndarray
+    targets: Any
+
+
+def inspect_batches(
     model: keras.Model,
     cache: StepCache,
     batches: Iterable[tuple],
+    announce: Callable[[str], None],
     validation_batches: Sequence[tuple] = (),
     holds_out: bool = False,
     may_change_range: bool = True,
-) -> tuple[Step, Examples]:
+) -> Inspection:
     """Check some `(x, y)` batches. Return the step for them, and a few of their samples."""
     remaining = iter(batches)
     x, y = next(remaining)
@@ -35,7 +47,7 @@ def build_checked_step(
     range_advice = ""
     if cache.arguments.infers_value_range and may_change_range:
         training, lookahead = itertools.tee(training)
-        range_advice = _infer_value_range(cache, layout, lookahead)
+        range_advice = _infer_value_range(cache.arguments, layout, lookahead, announce)
     few_inputs = layout.build_inputs(
         examples[:2], lambda spec: convert_to_array(get_entry(x, spec.path)[:2])
     )
@@ -59,10 +71,12 @@ def build_checked_step(
         step.adapters, chains, pixel_checks.subsample(layout, examples)
     )
     targets = keras.tree.map_structure(lambda part: np.array(part[:_EXAMPLE_COUNT]), y)
-    return step, Examples(np.array(examples), targets)
+    return Inspection(step, np.array(examples), targets)
 
 
-def _infer_value_range(cache: StepCache, layout: Layout, batches: Iterable) -> str:
+def _infer_value_range(
+    arguments: Arguments, layout: Layout, batches: Iterable, announce: Callable[[str], None]
+) -> str:
     """Set `value_range` from the first images. Return advice if their scale is not standard."""
     samples = []
     for batch in itertools.islice(batches, pixel_checks.MAX_BATCH_COUNT):
@@ -75,20 +89,7 @@ def _infer_value_range(cache: StepCache, layout: Layout, batches: Iterable) -> s
             break
     if scale is None:
         return pixel_scales.suggest_value_range(pixels)
-    if scale.value_range != cache.arguments.value_range:
-        cache.arguments.value_range = scale.value_range
-        cache.announce(f"the pixels are scaled {scale.description}. `value_range` overrides this.")
+    if scale.value_range != arguments.value_range:
+        arguments.value_range = scale.value_range
+        announce(f"the pixels are scaled {scale.description}. `value_range` overrides this.")
     return ""
-
-
-def needs_inspection(model: keras.Model, cache: StepCache) -> bool:
-    """Return whether `inspect_training_data` has yet to run for this `fit` and this loss."""
-    return cache.checked_loss != (model.loss,)
-
-
-def inspect_training_data(model: keras.Model, cache: StepCache, batches: Iterable[tuple]) -> None:
-    """Check the first `batches` of a `fit`, and set `cache.current`."""
-    cache.current, cache.examples = build_checked_step(
-        model, cache, batches, cache.validation_batches, cache.holds_out
-    )
-    cache.checked_loss, cache.validation_batches = (model.loss,), ()

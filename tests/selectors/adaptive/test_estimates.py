@@ -21,23 +21,26 @@ def build_scores(value, classes, chance=0.1, is_correct=None):
 
 def estimate_overfitting(training, held_out, state=None):
     state = state or AdaptiveState.build_empty(1)
-    return estimates.update_overfitting(state, training, held_out, CONFIG)
+    overfitting = estimates.update_overfitting(state.overfitting, training, held_out, CONFIG)
+    return state._replace(overfitting=overfitting)
 
 
 def measure(clean, augmented, classes, is_flip=True, state=None, heads=(0,), is_changed=True):
     count, generator = len(classes), np.random.default_rng(0)
     state = estimate_overfitting(*[build_scores(clean, classes)] * 2, state)
-    state = estimates.add_measurements(
-        state,
+    measurements = estimates.add_measurements(
+        state.harm.measurements,
         np.zeros(count, int),
         np.arange(count),
         np.ones(count),
         build_scores(clean, classes),
         build_scores(augmented, classes),
         np.full(count, is_changed),
-        estimates.compute_skill(state)[0],
+        estimates.compute_balancing_weights(state.overfitting, build_scores(clean, classes)),
+        estimates.compute_confidence_above_chance(state.overfitting)[0],
         generator,
     )
+    state = state._replace(harm=state.harm._replace(measurements=measurements))
     return estimates.update_harm(state, np.array([is_flip]), np.array(heads), CONFIG)
 
 
@@ -55,7 +58,7 @@ def test_overfitting_is_fraction_of_held_out_error_that_training_lacks(
 ):
     classes = np.arange(40) % 10
     state = estimate_overfitting(build_scores(training, classes), build_scores(held_out, classes))
-    assert state.overfitting == pytest.approx(expected)
+    assert state.overfitting.value == pytest.approx(expected)
 
 
 def test_overfitting_is_visible_when_every_probability_is_low():
@@ -64,7 +67,7 @@ def test_overfitting_is_visible_when_every_probability_is_low():
         build_scores(0.25, classes, 0.1, 0.87),
         build_scores(0.16, classes, 0.1, 0.35),
     )
-    assert estimate_overfitting(training, held_out).overfitting == pytest.approx(0.48)
+    assert estimate_overfitting(training, held_out).overfitting.value == pytest.approx(0.48)
 
 
 def test_rare_hard_class_that_is_common_in_validation_is_not_overfitting():
@@ -72,7 +75,7 @@ def test_rare_hard_class_that_is_common_in_validation_is_not_overfitting():
     scores = (
         build_scores(np.where(classes, 0.2, 0.8), classes) for classes in (training, held_out)
     )
-    assert estimate_overfitting(*scores).overfitting < 0.03
+    assert estimate_overfitting(*scores).overfitting.value < 0.03
 
 
 def test_last_held_out_scores_stand_once_all_samples_are_trained_on():
@@ -80,7 +83,7 @@ def test_last_held_out_scores_stand_once_all_samples_are_trained_on():
     state = estimate_overfitting(build_scores(0.6, classes), build_scores(0.6, classes))
     for _ in range(12):
         state = estimate_overfitting(build_scores(0.9, classes), None, state)
-    assert state.overfitting == pytest.approx(0.75, abs=1e-3)
+    assert state.overfitting.value == pytest.approx(0.75, abs=1e-3)
 
 
 @pytest.mark.parametrize(("count", "logit_drop"), [(30, 0), (30, 1.5), (100, 0), (100, 1.5)])
@@ -101,24 +104,31 @@ def test_interval_covers_true_harm_about_nine_times_in_ten(count, logit_drop):
 def test_harmless_operation_seldom_names_a_class(class_count):
     generator, classes = np.random.default_rng(0), np.arange(100) % class_count
     states = [measure(*simulate_confidences(generator, 100), classes) for _ in range(100)]
-    assert np.mean([state.worst_class[0] >= 0 for state in states]) <= 0.05
+    assert np.mean([state.harm.worst_class[0] >= 0 for state in states]) <= 0.05
 
 
 def test_repeated_measurements_of_one_image_are_not_new_evidence():
     arguments = *simulate_confidences(np.random.default_rng(0), 20), np.arange(20) % 2
     once = measure(*arguments)
     twice = measure(*arguments, state=once)
-    assert twice.standard_error == pytest.approx(once.standard_error) and once.standard_error > 0.02
+    assert (
+        twice.harm.standard_error == pytest.approx(once.harm.standard_error)
+        and once.harm.standard_error > 0.02
+    )
 
 
 def test_operation_that_changes_no_pixel_has_exactly_zero_harm():
     state = measure(0.8, 0.79, np.arange(20) % 2, is_changed=False)
-    assert (state.harm[0], state.standard_error[0], state.is_applicable[0]) == (0, 0, 0)
+    assert (state.harm.value[0], state.harm.standard_error[0], state.harm.is_applicable[0]) == (
+        0,
+        0,
+        0,
+    )
 
 
 def test_classifier_at_chance_gives_no_estimate():
     clean = 0.1 + np.resize([-0.05, 0.05], 100)
-    assert measure(clean, 0.1, np.arange(100) % 10).standard_error[0] > 10
+    assert measure(clean, 0.1, np.arange(100) % 10).harm.standard_error[0] > 10
 
 
 @pytest.mark.parametrize("is_flip", [True, False])
@@ -127,37 +137,42 @@ def test_only_classes_that_are_harmed_more_are_excluded(is_flip, first_class):
     classes = np.arange(400) % 20
     clean, _ = simulate_confidences(np.random.default_rng(0), 400)
     state = measure(clean, np.where(classes < 2, 0.05, clean), classes + first_class, is_flip)
-    assert state.get_excluded_classes(0) == [first_class, first_class + 1]
-    assert state.worst_class[0] in (first_class, first_class + 1)
-    assert (state.harm[0] == 0) == is_flip  # a flip is judged on the other classes
+    assert state.settings.get_excluded_classes(0) == [first_class, first_class + 1]
+    assert state.harm.worst_class[0] in (first_class, first_class + 1)
+    assert (state.harm.value[0] == 0) == is_flip  # a flip is judged on the other classes
 
 
-def test_flip_that_ruins_most_classes_is_harmful():
+def test_flip_that_corrupts_most_classes_is_harmful():
     classes = np.arange(200) % 10
-    assert measure(0.9, np.where(classes < 7, 0.1, 0.9), classes).harm[0] > 0.6
+    assert measure(0.9, np.where(classes < 7, 0.1, 0.9), classes).harm.value[0] > 0.6
 
 
 @pytest.mark.parametrize("class_count", [2, 3])
 def test_flip_that_moves_predictions_to_the_other_classes_excludes_none(class_count):
     classes = np.arange(200) % class_count
     state = measure(0.7, np.where(classes == 0, 0.0, 0.9), classes)
-    assert state.harm[0] > 0.15 and not state.get_excluded_classes(0)
+    assert state.harm.value[0] > 0.15 and not state.settings.get_excluded_classes(0)
 
 
-def test_predicting_the_most_common_class_is_not_skill():
+def test_predicting_the_most_common_class_is_not_above_chance():
     classes = (np.arange(2000) % 20 == 0).astype(int)
     scores = build_scores(np.where(classes, 0.05, 0.95), classes, chance=0.5)
-    assert estimates.compute_skill(estimate_overfitting(scores, scores))[0] < 0.02
+    assert (
+        estimates.compute_confidence_above_chance(estimate_overfitting(scores, scores).overfitting)[
+            0
+        ]
+        < 0.02
+    )
 
 
 def test_harm_is_that_of_the_worst_head():
     classes = np.arange(200) % 4
     state = measure(0.9, np.where(classes == 3, 0.5, 0.9), classes, heads=(0, 0, 0, 1))
-    assert state.harm[0] == pytest.approx(0.5)
+    assert state.harm.value[0] == pytest.approx(0.5)
 
 
 def test_unmeasured_operation_borrows_from_its_family_only():
-    state = AdaptiveState.build_empty(5)._replace(
+    state = AdaptiveState.build_empty(5).harm._replace(
         standard_error=np.array([0.05, 0.05, 0.05, UNMEASURED, UNMEASURED])
     )
     harm = estimates.compute_pooled_harm(state, np.array([0, 0, 0, 0, 1]), CONFIG)
@@ -170,7 +185,7 @@ def test_unmeasured_operation_borrows_from_its_family_only():
 def test_overfitting_interval_covers_the_true_value(group_size, training_error, error):
     generator, empty = np.random.default_rng(0), AdaptiveState.build_empty(1)
     assert estimates.compute_overfitting_interval(empty, CONFIG) is None
-    empty.measurements[0, 0, :100] = 1  # 100 distinct held-out samples
+    empty.harm.measurements.serial[0, :100] = 1  # 100 distinct held-out samples
 
     def sample_scores(mean_error):  # mostly near 0 or 1, as a network's confidence is
         return build_scores(generator.beta(1 - mean_error, mean_error, group_size), 0)

@@ -6,13 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops
 
-from keras_selectaugment.augment.tuned.sampling import FLIPS, NAMES, TUNABLE
+from keras_selectaugment.augment.tuned.sampling import CLASS_BUCKETS, FLIPS, NAMES, TUNABLE
 from keras_selectaugment.selectors.adaptive.config import Config
-from keras_selectaugment.selectors.adaptive.holding_out import find_held_out
 from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
 from keras_selectaugment.selectors.adaptive.rules import build_rule
-from keras_selectaugment.selectors.adaptive.selector import SettingsSampler
-from keras_selectaugment.selectors.adaptive.state import AdaptiveState
+from keras_selectaugment.selectors.adaptive.selector import SettingsSampler, find_held_out
+from keras_selectaugment.selectors.adaptive.state import AdaptiveState, HoldOut
 from keras_selectaugment.selectors.monitoring import FitPlan
 from keras_selectaugment.selectors.progress import TrainingProgress
 from keras_selectaugment.selectors.protocol import ActionSpace, Choice, Observation
@@ -24,23 +23,27 @@ def build_tuned_rule(never=(), always=()):
     return build_rule(ActionSpace(NAMES, True, frozenset(never), frozenset(always)), Config())
 
 
-def compute_settings(rule, overfitting, harm, standard_error=0.0, **fields):
-    ones = np.ones(len(rule.names))
-    state = AdaptiveState.build_empty(len(rule.names))._replace(
-        overfitting=overfitting, harm=ones * harm, standard_error=ones * standard_error, **fields
-    )
-    return rule.apply_estimates(state)
+def build_state(rule, overfitting, harm, standard_error=0.0, **fields):
+    """`fields` are named as in the stored state."""
+    ones, values = np.ones(len(rule.names)), AdaptiveState.build_empty(len(rule.names)).to_dict()
+    fields |= {"overfitting": overfitting, "harm": ones * harm}
+    fields |= {"standard_error": ones * standard_error}
+    values = {key: fields.get(key.partition("/")[2], value) for key, value in values.items()}
+    return rule.apply_estimates(AdaptiveState.from_dict(values))
 
 
-def convert_state(state):
-    return AdaptiveState(*(ops.convert_to_tensor(np.float32(value)) for value in state))
+def compute_settings(*args, **kwargs):
+    return build_state(*args, **kwargs).settings
 
 
 def sample_choice(rule, state, classes):
     observation = Observation(None, ops.convert_to_tensor(np.int32(classes)[:, None]), None)
     seed = ops.arange(2, dtype="int32")
     choice, _ = SettingsSampler(rule).act(
-        convert_state(state).to_dict(), observation, Choice(), seed
+        {key: ops.array(value, "float32") for key, value in state.to_dict().items()},
+        observation,
+        Choice(),
+        seed,
     )
     return Choice(*(None if field is None else np.array(field) for field in choice))
 
@@ -50,7 +53,7 @@ def get_names_in_use(state):
 
 
 def test_prior_is_mild_and_has_no_flips_or_mixing():
-    state = build_tuned_rule().apply_prior(AdaptiveState.build_empty(len(NAMES)))
+    state = build_tuned_rule().apply_prior(AdaptiveState.build_empty(len(NAMES))).settings
     assert get_names_in_use(state) == {*TUNABLE, "zoom", "shift"}
     assert state.strength[ROTATE] == 0.1 and state.rate.sum() == pytest.approx(2)
 
@@ -122,14 +125,17 @@ def test_cooldown_is_a_limited_fraction_of_the_epochs(epochs, expected):
     values, cooling_count = AdaptiveState.build_empty(len(NAMES)).to_dict(), 0
     for epoch in range(epochs):  # of unknown length, so that each is judged at its middle
         values = monitor.begin_epoch(values, TrainingProgress(0, epoch, epoch, epochs, 0, 0, 0))
-        cooling_count += AdaptiveState.from_dict(values).is_cooling
+        cooling_count += AdaptiveState.from_dict(values).schedule.is_cooling
     assert cooling_count == expected
 
 
 def test_excluded_class_gets_every_other_operation_and_always_the_shift():
-    rule, excluded = build_tuned_rule(), AdaptiveState.build_empty(len(NAMES)).excluded_classes
+    rule, excluded = (
+        build_tuned_rule(),
+        AdaptiveState.build_empty(len(NAMES)).settings.excluded_classes,
+    )
     excluded[[MIRROR, SHIFT], 0] = 1030
-    state = compute_settings(rule, 0.9, 0.0, excluded_classes=excluded)
+    state = build_state(rule, 0.9, 0.0, excluded_classes=excluded)
     classes = np.resize([6, 1030], 400)  # equal modulo 1,024
     is_applied = sample_choice(rule, state, classes).operation > 0
     assert is_applied[classes == 6, MIRROR].mean() == pytest.approx(0.35, abs=0.1)
@@ -145,14 +151,14 @@ def test_never_and_always_override_the_estimates():
 
 def test_cooldown_keeps_only_shift_and_flips_and_the_log_omits_the_shift():
     rule = build_tuned_rule(never=FLIPS[1:])
-    choice = sample_choice(rule, compute_settings(rule, 0.9, 0.0, is_cooling=1), np.zeros(200))
+    choice = sample_choice(rule, build_state(rule, 0.9, 0.0, is_cooling=1), np.zeros(200))
     assert set(np.flatnonzero(choice.operation.any(axis=0))) == {SHIFT, MIRROR}
     np.testing.assert_array_equal(choice.logged, choice.operation[:, MIRROR] > 0)
 
 
 def test_reported_rate_accounts_for_the_limit_of_three_operations():
     rule = build_tuned_rule()
-    state = compute_settings(rule, 1.0, 0.0)
+    state = build_state(rule, 1.0, 0.0)
     counts = (sample_choice(rule, state, np.zeros(4000)).operation[:, : len(TUNABLE)] > 0).sum(1)
     reported = rule.compute_applied_rates(state)[: len(TUNABLE)].sum()
     assert reported == pytest.approx(np.minimum(counts, 3).mean(), rel=0.03) and counts.max() > 3
@@ -160,7 +166,7 @@ def test_reported_rate_accounts_for_the_limit_of_three_operations():
 
 def test_pool_prefers_members_with_less_harm():
     rule = build_rule(ActionSpace(("mild", "harsh")), Config())
-    choice = sample_choice(rule, compute_settings(rule, 0.8, np.array([0.1, 1.0])), np.zeros(1000))
+    choice = sample_choice(rule, build_state(rule, 0.8, np.array([0.1, 1.0])), np.zeros(1000))
     mild_count, harsh_count = np.bincount(choice.operation[choice.selected])
     assert mild_count > 700 and 10 < harsh_count < 70
 
@@ -169,7 +175,7 @@ def test_hold_out_ignores_order_shrinks_monotonically_and_leaves_every_class_a_s
     images = np.random.default_rng(0).integers(0, 256, (1000, 8, 8, 1)).astype("float32")
 
     def compute_mask(fraction, order=slice(None), classes=np.zeros((1000, 1), "int32")):  # noqa: B008
-        state = convert_state(AdaptiveState.build_empty(1)._replace(hold_out_fraction=fraction))
+        state = HoldOut(fraction, ops.zeros(CLASS_BUCKETS))
         return np.array(find_held_out(state, *map(ops.array, (images[order], classes)))[0]) >= 0
 
     mask = compute_mask(0.1)

@@ -26,7 +26,9 @@ def tensor(values, dtype="float32"):
 
 def test_the_papers_reward():
     # l(clean) = 2, l(augmented) = 5, l(selected) = (2 + 2 + 3) / 3.
-    probe = protocol.Probe(*(SampleScores(tensor(loss), 0, 0) for loss in ([1, 2, 3], [2, 5, 8])))
+    probe = protocol.RewardScores(
+        *(SampleScores(tensor(loss), 0, 0) for loss in ([1, 2, 3], [2, 5, 8]))
+    )
     choice = protocol.Choice(selected=tensor([1, 0, 0], "bool"))
     rewards = algorithm.compute_sample_rewards(SimpleNamespace(valid_mask=1.0), choice, probe)
     assert float(ops.mean(rewards)) == pytest.approx((2 - 7 / 3) + (5 - 7 / 3))
@@ -66,7 +68,7 @@ def test_one_update_of_the_parent_and_the_child():
     after = {
         k: ops.convert_to_numpy(v)
         for k, v in protocol.compute_updates(
-            components, state, observation, choice, protocol.Probe(clean, augmented)
+            components, state, observation, choice, protocol.RewardScores(clean, augmented)
         ).items()
     }
 

@@ -1,0 +1,212 @@
+"""`FitSession`: the state of one `fit`, and what happens around its steps."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_selectaugment.backend.host import broadcast_from_first_process
+from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Monitor, Samples
+from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.training.fit import inputs, validation
+from keras_selectaugment.training.fit.backend import Backend, Lookahead
+from keras_selectaugment.training.fit.inputs import FitArguments
+from keras_selectaugment.training.fit.inspection import Inspection, inspect_batches
+from keras_selectaugment.training.fit.non_finite import NonFiniteCallback
+from keras_selectaugment.training.fit.scoring import StepScorer
+from keras_selectaugment.training.shuffling import Shuffler
+from keras_selectaugment.training.step import Step
+from keras_selectaugment.training.step_cache import StepCache
+
+logger = logging.getLogger("keras_selectaugment")
+
+
+class FitSession(keras.callbacks.Callback):
+    """Keras calls the `on_` hooks before those of the user. The trainer calls `before_step`.
+
+    A model keeps its latest session, whose inspection serves `report` and `train_on_batch`.
+    """
+
+    def __init__(
+        self, model: keras.Model, cache: StepCache, inspection: Inspection | None = None
+    ) -> None:
+        super().__init__()
+        # Reading `Callback.model` would copy JAX's training state into the variables.
+        self.wrapper, self.run, self.cache = model, model.selection, cache
+        self.inspection = inspection  # that of the previous session, until this one has its own
+        self.inspected_loss: tuple = ()  # holds the loss for which this session was inspected
+        self.lookahead, self.is_verbose, self.epoch_step = Lookahead(), False, 0
+        self.validation_batches: Sequence[tuple] = ()  # the first ones, until they are inspected
+        self.validation_samples: Samples | None = None
+        self.holds_out = False  # whether the selector needs held-out samples, and has no others
+        self.shuffler: Shuffler | None = None
+        self.monitor: Monitor | None = None
+
+    @property
+    def step(self) -> Step:
+        """The step for the first batch. It exists once the data has been inspected."""
+        assert self.inspection is not None
+        return self.inspection.step
+
+    def get_step(self, x: Any) -> Step:
+        """Return the step for the inputs `x`, whose images may differ in size from the first."""
+        return self.cache.get_resized_step(self.step, self.step.layout.get_images(x).shape[1:])
+
+    # Before Keras's `fit`, and after it.
+
+    @contextlib.contextmanager
+    def prepare_fit(self, fit_kwargs: FitArguments) -> Iterator[FitArguments]:
+        """Yield the arguments for Keras. Arrays are checked now, and a stream at its first step."""
+        inputs.check_declared_structure(self.wrapper.classifier, fit_kwargs["x"], fit_kwargs["y"])
+        self.is_verbose = bool(fit_kwargs["verbose"])
+        try:
+            is_stream = inputs.is_stream(fit_kwargs["x"], fit_kwargs["y"])
+            fit_kwargs = (self._prepare_stream if is_stream else self._prepare_arrays)(fit_kwargs)
+            self._build_monitors(inputs.get_callbacks(fit_kwargs))
+            yield self._add_callbacks(fit_kwargs)
+        finally:
+            self.monitor = self.validation_samples = self.shuffler = None
+            self.validation_batches, self.lookahead = (), Lookahead()
+
+    def _prepare_arrays(self, fit_kwargs: FitArguments) -> FitArguments:
+        y = fit_kwargs["y"]
+        is_split = bool(fit_kwargs["validation_split"]) and fit_kwargs["validation_data"] is None
+        fit_kwargs = self._prepare_validation(inputs.apply_validation_split(fit_kwargs))
+        self.inspect([(fit_kwargs["x"], y)])
+        if is_split and self.validation_samples is not None and self.inspection:
+            labels = fit_kwargs["y"], fit_kwargs["validation_data"][1]
+            if not validation.is_split_representative(self.step.task, *labels):
+                self.validation_samples, self.holds_out = None, True
+                step = self.cache.get_step(self.step.spec, holds_out=True)
+                self.inspection = self.inspection._replace(step=step)
+        seed = self.run.get_progress()["seed"]
+        fit_kwargs, self.shuffler = inputs.shuffle_arrays(fit_kwargs, seed)
+        self._shuffle(epoch=0)
+        return fit_kwargs
+
+    def _prepare_stream(self, fit_kwargs: FitArguments) -> FitArguments:
+        fit_kwargs = self._prepare_validation(fit_kwargs)
+        if self.wrapper.can_read_ahead:
+            return fit_kwargs
+        batches, stream = inputs.peek_stream(fit_kwargs["x"])
+        self.inspect(batches)
+        return fit_kwargs | {"x": stream}
+
+    def _prepare_validation(self, fit_kwargs: FitArguments) -> FitArguments:
+        fit_kwargs, self.validation_batches = inputs.peek_validation_batches(fit_kwargs)
+        if self.wrapper.selector.uses_held_out_data:
+            fit_kwargs, self.validation_samples = validation.sample_validation_data(
+                fit_kwargs, self.wrapper.copy_to_host
+            )
+            self.holds_out = self.validation_samples is None
+        return fit_kwargs
+
+    def _build_monitors(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        classifier, selector = self.wrapper.classifier, self.wrapper.selector
+        if selector.uses_held_out_data:
+            trainable_count, count = (
+                sum(math.prod(weight.shape) for weight in weights)
+                for weights in (classifier.trainable_weights, classifier.weights)
+            )
+            may_stop = any(isinstance(c, keras.callbacks.EarlyStopping) for c in user_callbacks)
+            plan = FitPlan(
+                self.validation_samples, may_stop, trainable_count / count if count else 1
+            )
+            self.monitor = selector.build_monitor(self.cache.arguments.build_action_space(), plan)
+
+    def _add_callbacks(self, fit_kwargs: FitArguments) -> FitArguments:
+        # Keras gives no `params` to the members of a user's `CallbackList`.
+        steps = len(self.shuffler) if self.shuffler else fit_kwargs["steps_per_epoch"]
+        self.set_params({"epochs": fit_kwargs["epochs"], "steps": steps})
+        user_callbacks = inputs.get_callbacks(fit_kwargs)
+        guard = NonFiniteCallback(self.wrapper, lambda: self.step.adapters, user_callbacks)
+        return inputs.replace_callbacks(fit_kwargs, [guard, self, *user_callbacks])
+
+    # The inspection of the first batches.
+
+    def needs_inspection(self) -> bool:
+        return self.inspected_loss != (self.wrapper.loss,)
+
+    def inspect(self, batches: Iterable[tuple]) -> None:
+        """Check the first `(x, y)` batches, and select the step for them."""
+        self.inspection = inspect_batches(
+            self.wrapper,
+            self.cache,
+            batches,
+            self.announce,
+            self.validation_batches,
+            self.holds_out,
+        )
+        self.inspected_loss, self.validation_batches = (self.wrapper.loss,), ()
+
+    # The hooks, in the order in which they run.
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.monitor and not self.run.get_progress()["frozen"]:
+            self.announce(self.monitor.describe_plan())
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Everything here follows from `epoch` and the variables, so a resumed run is the same."""
+        last_epoch_steps = self.run.get_progress()["epoch_steps"] if epoch else 0
+        self.run.set_progress(
+            epoch=epoch,
+            epochs=self.params["epochs"],
+            epoch_steps=self.params.get("steps") or last_epoch_steps,
+            epoch_step=0,
+        )
+        self._shuffle(epoch)
+        if monitor := self.monitor:
+            progress = TrainingProgress(**self.run.get_progress())
+            self._update_state(lambda values: monitor.begin_epoch(values, progress))
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.epoch_step = batch
+
+    def before_step(self, backend: Backend) -> None:
+        """Run before each execution of the step. Unless work is due, the device does not wait."""
+        if self.needs_inspection():
+            self.lookahead = Lookahead()  # without a batch that `train_on_batch` has refused
+            self.inspect(backend.peek_local())
+        if self.monitor and self.monitor.needs_batch(self.epoch_step):
+            self._run_monitor(self.monitor, backend)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.run.set_progress(epoch_steps=self.run.get_progress()["epoch_step"])
+        if self.monitor:
+            self._update_state(self.monitor.end_epoch)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.run.set_progress(epoch=0, epochs=0, epoch_step=0)
+        if self.monitor and (message := self.monitor.describe_outcome(self.run.to_numpy())):
+            self.announce(message)
+
+    def announce(self, message: str) -> None:
+        """Log `message`, and print it if `fit` prints its progress."""
+        logger.info("SelectAugment: %s", message)
+        if self.is_verbose and keras.config.is_interactive_logging_enabled():
+            print(f"SelectAugment: {message}")
+
+    def _shuffle(self, epoch: int) -> None:
+        if self.shuffler is not None:
+            progress = self.run.get_progress()
+            self.shuffler.seed = progress["seed"]  # a restored backup brings its own
+            # A second `fit` counts its epochs from 0 again, and must not repeat the orders.
+            self.shuffler.set_epoch(max(epoch, math.ceil(progress["step"] / len(self.shuffler))))
+
+    def _run_monitor(self, monitor: Monitor, backend: Backend) -> None:
+        batches, state = backend.peek_execution(), self.run.read_state(backend.read)
+        samples = Samples.concatenate(list(map(Samples.from_data, batches)))
+        values = {key: ops.convert_to_numpy(value) for key, value in state.items()}
+        scorer = StepScorer(self.step, self.cache, state, backend)
+        updated = monitor.observe(values, self.epoch_step, len(batches), samples, scorer)
+        # Each process may have sampled other validation data.
+        backend.assign(self.run.find_changes(values, broadcast_from_first_process(updated)))
+
+    def _update_state(self, update: Callable[[Arrays], Arrays]) -> None:
+        values = self.run.to_numpy()
+        for variable, value in self.run.find_changes(values, update(values)):
+            variable.assign(value)
