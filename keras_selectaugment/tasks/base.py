@@ -53,6 +53,8 @@ class Task(abc.ABC):
     _: dataclasses.KW_ONLY
     loss_kind: LossKind = "per_sample"
     can_mix: bool = True  # whether the default selector may mix samples
+    # Whether an operation may change the target unnoticed, and so must first be shown to be safe.
+    needs_evidence: bool = False
 
     @property
     @abc.abstractmethod

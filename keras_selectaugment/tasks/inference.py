@@ -68,7 +68,13 @@ def infer_task(model: keras.Model, y: Any, outputs: Any, image_size: tuple[int, 
     )
     can_mix = is_separable and all(head.task.can_mix for head in heads)
     loss_kind: losses.LossKind = "per_sample" if is_separable else "batch"
-    return MultiHead(tuple(heads), *mask_heads, loss_kind=loss_kind, can_mix=can_mix)
+    return MultiHead(
+        tuple(heads),
+        *mask_heads,
+        loss_kind=loss_kind,
+        can_mix=can_mix,
+        needs_evidence=any(head.task.needs_evidence for head in heads),
+    )
 
 
 def _get_output_names(model: keras.Model, outputs: Any) -> list[str]:

@@ -18,6 +18,7 @@ from keras_selectaugment.tasks.base import (
 # the target. It is close to linear in `log(error)`, so doubling the error costs an accurate network
 # as much as an inaccurate one.
 _TOLERANCES = np.array([1, 1 / 4, 1 / 16], "float32")
+_MAX_HEAD_COUNT = 4  # more outputs share their evidence; an even count keeps x and y apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Regression(Task):
         std = np.where(std > 0, std, 1)
         chance = ops.convert_to_numpy(_compute_score(np.abs(y - mean) / std)).mean(axis=0)
         # The harm of mixing is not measured, and an image that is half of each has no target.
-        return cls(y.shape[1], mean, std, chance, can_mix=False)
+        return cls(y.shape[1], mean, std, chance, can_mix=False, needs_evidence=True)
 
     @property
     def class_count(self) -> int:
@@ -46,7 +47,7 @@ class Regression(Task):
 
     @property
     def class_heads(self) -> np.ndarray:
-        return np.arange(self.output_count, dtype="int32")
+        return np.arange(self.output_count, dtype="int32") % _MAX_HEAD_COUNT
 
     def check_targets(self, y: np.ndarray) -> None:
         if not np.isfinite(y).all():
@@ -54,7 +55,10 @@ class Regression(Task):
             raise ValueError(f"The target of sample {index} is NaN or infinite.")
 
     def get_class_indices(self, y: Tensor) -> Tensor:
-        return ops.add(ops.zeros_like(self._to_columns(y), "int32"), self.class_heads)
+        return ops.add(
+            ops.zeros_like(self._to_columns(y), "int32"),
+            np.arange(self.output_count, dtype="int32"),
+        )
 
     def mix_targets(self, targets: MixedTargets) -> Tensor:
         return blend_samples(self._to_columns(targets.y), targets.sources, targets.shares)
