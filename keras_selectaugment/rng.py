@@ -5,13 +5,24 @@ with and without XLA, and from one backend to another. These functions give the 
 everywhere, and the only random state of a training run is its seed and its step count.
 """
 
+import contextvars
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 type Tensor = Any
+
+# While a function is traced for padded batches: the int32 number of samples before the padding.
+padded_sample_count: contextvars.ContextVar[Tensor] = contextvars.ContextVar("count", default=None)
+
+
+def get_sample_count(batch: Tensor) -> Tensor:
+    """Return the number of samples in `batch`, without the padding of `jit_padded`."""
+    count = padded_sample_count.get()
+    return ops.shape(batch)[0] if count is None else count
 
 
 def hash_int32(x: Tensor) -> Tensor:
@@ -55,6 +66,14 @@ def uniform(seed: Tensor, shape: Sequence[Tensor]) -> Tensor:
     return ops.reshape(to_uniform(bits), tuple(shape))
 
 
+def sample_uniform_pair(seed: Tensor, batch: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Sample two independent `(B, width)` tensors, one row for each sample of `batch`."""
+    shape = ops.shape(batch)[0], width
+    # The second one continues the counter where the rows of the first one's samples end.
+    offset = ops.multiply(np.array([width, 0], "int32"), get_sample_count(batch))
+    return uniform(seed, shape), uniform(ops.add(seed, ops.cast(offset, "int32")), shape)
+
+
 def to_index(uniforms: Tensor, count: Tensor) -> Tensor:
     """Map uniform samples to int32 indices from 0 to `count - 1`."""
     return ops.cast(uniforms * ops.cast(count, "float32"), "int32")
@@ -62,9 +81,9 @@ def to_index(uniforms: Tensor, count: Tensor) -> Tensor:
 
 def to_partner_indices(uniforms: Tensor) -> Tensor:
     """Map uniform samples `(B, n)` to indices of other samples of the batch, if `B > 1`."""
-    batch_size = ops.shape(uniforms)[0]
-    next_indices = ops.arange(1, batch_size + 1, dtype="int32")[:, None]
-    return (next_indices + to_index(uniforms, batch_size - 1)) % batch_size
+    sample_count = get_sample_count(uniforms)
+    next_indices = ops.arange(1, ops.shape(uniforms)[0] + 1, dtype="int32")[:, None]
+    return (next_indices + to_index(uniforms, sample_count - 1)) % sample_count
 
 
 def sample_categorical(seed: Tensor, weights: Tensor, sample_count: Tensor) -> Tensor:

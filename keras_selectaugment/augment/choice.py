@@ -72,6 +72,9 @@ class RandomChoice(Augmentation):
         self.needs_value_range = any(layer.needs_value_range for layer in layers)
         self.mixes_labels = any(layer.mixes_labels for layer in layers)
 
+    def get_members(self) -> tuple[Augmentation, ...]:
+        return self._members.layers
+
     def at_inference(self, images: Tensor) -> Tensor:
         return self._members.layers[0].at_inference(images)
 

@@ -10,7 +10,7 @@ import math
 from keras import ops
 
 from keras_selectaugment.backend.kernels import prevent_fusion, take_per_sample
-from keras_selectaugment.rng import Tensor, uniform
+from keras_selectaugment.rng import Tensor, sample_uniform_pair
 
 # Coordinates are in 16.16 fixed point, so that every device rounds ties identically.
 _FRACTION_BITS = 16
@@ -147,7 +147,7 @@ def sample_box_sides(
     The result is the first attempt that is `margin` pixels smaller than the image, or zeros.
     """
     height, width = get_image_size(images)
-    uniforms = uniform(seed, (2, ops.shape(images)[0], _BOX_ATTEMPTS))
+    uniforms = sample_uniform_pair(seed, images, _BOX_ATTEMPTS)
     area = height * width * (scale[0] + uniforms[0] * (scale[1] - scale[0]))
     aspect = ratio[0] * ops.exp(uniforms[1] * math.log(ratio[1] / ratio[0]))
     heights, widths = ops.round(ops.sqrt(area / aspect)), ops.round(ops.sqrt(area * aspect))

@@ -13,7 +13,7 @@ from keras_selectaugment.augment.pixel_range import ValueRange, to_float32
 from keras_selectaugment.augment.targets import NO_TARGETS, Targets, move_targets
 from keras_selectaugment.augment.tuned.operations import apply_magnitudes
 from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS, NAMES
-from keras_selectaugment.backend.kernels import jit
+from keras_selectaugment.backend.batch_sizes import jit_padded
 from keras_selectaugment.rng import Tensor, fold
 
 
@@ -47,8 +47,7 @@ class TunedPool:
             )
         self.mixers, self.mixes_labels = mixers, bool(mixers)
         self.value_range = value_range
-        # TensorFlow would compile an eager call again. Inside a graph it shares `fit`'s program.
-        self._apply_built_in_compiled = jit(jit(self._apply_built_in), xla=False)
+        self._apply_built_in_compiled = jit_padded(self._apply_built_in)
 
     def apply(
         self,

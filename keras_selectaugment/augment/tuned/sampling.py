@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_selectaugment.augment.policies.ranges import RAND_AUGMENT_OPERATIONS
 from keras_selectaugment.backend.kernels import take
-from keras_selectaugment.rng import Tensor, uniform
+from keras_selectaugment.rng import Tensor, sample_uniform_pair
 
 TUNABLE = (*RAND_AUGMENT_OPERATIONS, "erase")
 FLIPS = ("mirror", "upside_down", "transpose")
@@ -45,8 +45,7 @@ def sample_magnitudes(
     settings: Settings, exclusion_mask: Tensor, names: Collection[str], seed: Tensor
 ) -> Tensor:
     """Sample magnitudes, which are 0 where the bool `(B, operations)` `exclusion_mask` is True."""
-    shape = 2, ops.shape(exclusion_mask)[0], len(names)
-    uniforms, fractions = ops.unstack(uniform(seed, shape), 2)
+    uniforms, fractions = sample_uniform_pair(seed, exclusion_mask, len(names))
     is_applied = ops.logical_and(ops.less(uniforms, settings.rate), ops.logical_not(exclusion_mask))
     fractions = ops.where(build_name_mask(names, CONTINUOUS_OPERATIONS), fractions, 1.0)
     return ops.where(is_applied, ops.multiply(settings.strength, fractions), 0.0)

@@ -1,0 +1,117 @@
+"""Compiled functions that serve several batch sizes, such as that of a short last batch.
+
+XLA compiles a program for each input shape, which takes seconds for an augmentation. This matters
+on TensorFlow on a CPU, where the stages of a step are compiled separately. Wherever the whole step
+is one program, these functions are equivalent to `kernels.jit`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_selectaugment import rng
+from keras_selectaugment.backend import private
+from keras_selectaugment.backend.kernels import TENSORFLOW, is_on_cpu, jit
+from keras_selectaugment.rng import Tensor
+
+if TENSORFLOW:
+    import tensorflow as tf
+
+_MAX_STATIC_PADDING = 8  # a static batch size this many times smaller gets its own program
+
+
+def _compiles_separately() -> bool:
+    return TENSORFLOW and is_on_cpu() and not private.is_inside_xla()
+
+
+def _map_tensors(fn: Callable[[Tensor], Any], structure: Any) -> Any:
+    return keras.tree.map_structure(lambda x: None if x is None else fn(x), structure)
+
+
+def jit_static(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `fn` for static shapes, and run it as an uncompiled graph for dynamic ones.
+
+    Keras declares the batch size dynamic once it has seen a second one. This suits a function of
+    small tensors that must not be padded, because it ranks or averages the samples.
+    """
+    compiled, uncompiled = jit(fn), jit(fn, xla=False)
+
+    def call(*arguments: Any) -> Any:
+        shapes = (getattr(x, "shape", ()) for x in keras.tree.flatten(arguments))
+        is_dynamic = _compiles_separately() and any(None in tuple(shape) for shape in shapes)
+        return (uncompiled if is_dynamic else compiled)(*arguments)
+
+    return call
+
+
+class _Capacities:
+    """The batch sizes for which a function has been compiled."""
+
+    def __init__(self) -> None:
+        self.sizes: set[int] = set()
+
+    def find_for_static(self, count: int) -> int:
+        sizes = (size for size in self.sizes if count <= size <= _MAX_STATIC_PADDING * count)
+        self.sizes |= {capacity := min(sizes, default=count)}
+        return capacity
+
+    def find_for_dynamic(self, count: int) -> np.int32:
+        """A growing batch size at least doubles the capacity, so that it compiles rarely."""
+        sizes = tuple(self.sizes)  # replicas call this concurrently
+        grown = max(int(count), 2 * max(sizes, default=0))
+        self.sizes |= {capacity := min((size for size in sizes if size >= count), default=grown)}
+        return np.int32(capacity)
+
+
+def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `fn(images, seed, *per_sample)` once, and pad smaller batches with zeros for it.
+
+    The results of `fn` must not depend on the padding: wherever one sample's result depends on the
+    batch size, `fn` must use `rng.get_sample_count`.
+    """
+    compiled, capacities = jit(fn), _Capacities()
+
+    @jit
+    def call_with_count(count: Tensor, seed: Tensor, images: Tensor, *per_sample: Any) -> Any:
+        token = rng.padded_sample_count.set(count)
+        try:
+            return fn(images, seed, *per_sample)
+        finally:
+            rng.padded_sample_count.reset(token)
+
+    def call_padded(images: Tensor, seed: Tensor, *per_sample: Any) -> Any:
+        batch = _map_tensors(tf.convert_to_tensor, (images, *per_sample))
+        count, static_count = tf.shape(images)[0], images.shape[0]
+        if static_count is None:
+            capacity = tf.numpy_function(capacities.find_for_dynamic, [count], tf.int32)
+            capacity = tf.ensure_shape(capacity, ())
+        else:
+            capacity = capacities.find_for_static(static_count)
+
+        def pad(x: Tensor) -> Tensor:
+            return tf.pad(x, [(0, capacity - count)] + [(0, 0)] * (x.shape.rank - 1))
+
+        def remove_padding(x: Tensor) -> Tensor:
+            if x.shape[:1].as_list() != [None]:
+                return x
+            return tf.ensure_shape(x[:count], (static_count, *x.shape[1:]))
+
+        # One trace, with a dynamic batch size, serves every capacity.
+        specs = _map_tensors(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
+        scalar, pair = tf.TensorSpec((), "int32"), tf.TensorSpec((2,), "int32")
+        function = call_with_count.get_concrete_function(scalar, pair, *specs)  # type: ignore[attr-defined]
+        return _map_tensors(remove_padding, function(count, seed, *_map_tensors(pad, batch)))
+
+    # TensorFlow would compile an eager call again. Inside a graph it shares `fit`'s program.
+    call_padded_in_graph = jit(call_padded, xla=False)
+
+    def call(*arguments: Any) -> Any:
+        if rng.padded_sample_count.get() is not None:  # inside another padded function
+            return fn(*arguments)
+        if not _compiles_separately():
+            return compiled(*arguments)
+        return (call_padded if tf.inside_function() else call_padded_in_graph)(*arguments)
+
+    return call
