@@ -26,8 +26,8 @@ def _compiles_separately() -> bool:
     return TENSORFLOW and is_on_cpu() and not private.is_inside_xla()
 
 
-def _map_tensors(fn: Callable[[Tensor], Any], structure: Any) -> Any:
-    return keras.tree.map_structure(lambda x: None if x is None else fn(x), structure)
+def _map_tensors(fn: Callable[..., Any], *structures: Any) -> Any:
+    return keras.tree.map_structure(lambda *x: None if x[0] is None else fn(*x), *structures)
 
 
 def jit_static(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,8 +93,8 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
         def pad(x: Tensor) -> Tensor:
             return tf.pad(x, [(0, capacity - count)] + [(0, 0)] * (x.shape.rank - 1))
 
-        def remove_padding(x: Tensor) -> Tensor:
-            if x.shape[:1].as_list() != [None]:
+        def remove_padding(x: Tensor, traced: Tensor) -> Tensor:
+            if traced.shape[:1].as_list() != [None]:  # it has no batch axis
                 return x
             return tf.ensure_shape(x[:count], (static_count, *x.shape[1:]))
 
@@ -102,7 +102,8 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
         specs = _map_tensors(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
         scalar, pair = tf.TensorSpec((), "int32"), tf.TensorSpec((2,), "int32")
         function = call_with_count.get_concrete_function(scalar, pair, *specs)  # type: ignore[attr-defined]
-        return _map_tensors(remove_padding, function(count, seed, *_map_tensors(pad, batch)))
+        result = function(count, seed, *_map_tensors(pad, batch))
+        return _map_tensors(remove_padding, result, function.structured_outputs)
 
     # TensorFlow would compile an eager call again. Inside a graph it shares `fit`'s program.
     call_padded_in_graph = jit(call_padded, xla=False)

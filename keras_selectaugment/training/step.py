@@ -16,6 +16,7 @@ from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.base import Augmented, labels_kept
 from keras_selectaugment.augment.label_sources import compose_mixing, merge_batches
 from keras_selectaugment.augment.tuned.pool import TunedPool
+from keras_selectaugment.backend.batch_sizes import jit_static
 from keras_selectaugment.backend.kernels import jit, take
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import protocol
@@ -75,10 +76,11 @@ class Step:
         pools = [self.pool, self.base] if self.base else [self.pool]
         self.adapters = [adapter for pool in pools for adapter in pool.adapters]
         self.mixes_labels = any(pool.mixes_labels for pool in pools)
-        self._derive_seeds, self._merge_batches = jit(_derive_seeds), jit(merge_batches)
-        self.find_held_out, self._hold_out = jit(self._find_held_out), jit(self._replace_held_out)
-        self._compiled_choice = jit(self._make_choice)
-        self._compiled_updates = jit(self._compute_updates)
+        self._derive_seeds, self._merge_batches = jit(_derive_seeds), jit_static(merge_batches)
+        self.find_held_out = jit(self._find_held_out, xla=False)  # the monitor passes any size
+        self._hold_out = jit_static(self._replace_held_out)
+        self._compiled_choice = jit_static(self._make_choice)
+        self._compiled_updates = jit_static(self._compute_updates)
 
     def build_classify(self, forward: Callable[[Any], Any]) -> Classify:
         """Return `forward` as a function that can also extract the deep features."""

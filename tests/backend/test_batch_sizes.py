@@ -9,6 +9,7 @@ from keras_selectaugment import augment
 from keras_selectaugment.augment.adapters.chains import PixelSpec
 from keras_selectaugment.augment.adapters.dry_run import build_member_chains
 from keras_selectaugment.augment.adapters.pool import Pool
+from keras_selectaugment.augment.base import labels_kept
 from keras_selectaugment.backend import batch_sizes, kernels
 
 pytestmark = [
@@ -80,7 +81,7 @@ def test_padding_changes_no_sample_and_is_no_mixing_partner():
 def test_subclass_receives_no_padding():
     class Reverse(augment.Augmentation):
         def transform(self, images, seed, selected, value_range):
-            return augment.labels_kept(ops.flip(images, 0))
+            return labels_kept(ops.flip(images, 0))
 
     pool = build_pool(augment.RandomChoice([Reverse()]))
     images = np.random.default_rng(0).integers(0, 256, (4, 6, 6, 3)).astype("float32")
