@@ -12,7 +12,7 @@ from keras_selectaugment.cli.compare import compare
 from keras_selectaugment.cli.demo import demo
 from keras_selectaugment.cli.evaluate import evaluate
 from keras_selectaugment.cli.figures import figures, preview
-from keras_selectaugment.cli.output import errors, print_lines
+from keras_selectaugment.cli.output import print_lines
 from keras_selectaugment.cli.predict import export, predict
 from keras_selectaugment.cli.search import search
 from keras_selectaugment.cli.train import recipes, train
@@ -48,16 +48,16 @@ def main(args: Sequence[str] | None = None) -> None:
     logging.getLogger("tensorflow").setLevel(logging.ERROR)  # It logs each new run as a retrace.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print_lines(
-            f"Warning: {message}", to=errors
+            f"Warning: {message}", is_error=True
         )
         # Pillow warns about invalid tags without naming the file.
         warnings.filterwarnings("ignore", module="PIL")
         try:
             app(args, prog_name="selectaugment")
         except Exception as error:
-            # TensorBoard reports a full disk in an error of TensorFlow's own.
-            expected = isinstance(error, _EXPECTED_ERRORS) or "No space left" in str(error)
-            if not expected or os.environ.get("SELECTAUGMENT_TRACEBACK"):
+            # TensorBoard reports a full disk with a TensorFlow exception, not `OSError`.
+            is_expected = isinstance(error, _EXPECTED_ERRORS) or "No space left" in str(error)
+            if not is_expected or os.environ.get("SELECTAUGMENT_TRACEBACK"):
                 raise
-            print_lines(f"Error: {error}", to=errors)
+            print_lines(f"Error: {error}", is_error=True)
             raise SystemExit(1) from error

@@ -34,7 +34,7 @@ def audit(
     with console.status("Auditing"):
         result = audit_data(dataset, compute_features(dataset) if check_labels else None)
     table_path, page_path = result.save(out)
-    if worst := result.findings[:_PRINTED_FINDING_COUNT]:
-        lines = [(f.file, f.label, f.finding, f.detail) for f in worst]
-        print_table([("File", "Label", "Finding", "Detail"), *lines], "The worst findings")
+    if findings := result.findings[:_PRINTED_FINDING_COUNT]:
+        rows = [(f.file, f.label, f.finding, f.detail) for f in findings]
+        print_table([("File", "Label", "Finding", "Detail"), *rows], "The worst findings")
     print_lines(*result.describe(), f"Table: {table_path}", f"Page: {page_path}")

@@ -18,13 +18,13 @@ MAX_LISTED_CLASSES = 20
 def print_report(report: RunReport) -> None:
     """Print the report's tables. The summary follows them."""
     print_lines("", report.augmentation, *filter(None, [report.selector_report]), "")
-    names = report.scored_class_names
+    class_names = report.scored_class_names
     title = "Each class"
-    if len(names) > MAX_LISTED_CLASSES:
+    if len(class_names) > MAX_LISTED_CLASSES:
         title = f"The {MAX_LISTED_CLASSES} classes of lowest recall"
     print_table(report.tabulate_classes(MAX_LISTED_CLASSES), title)
-    if len(names) <= 10:
-        is_too_wide = sum(max(len(name), 3) + 3 for name in names) > 55
+    if len(class_names) <= 10:
+        is_too_wide = sum(max(len(name), 3) + 3 for name in class_names) > 55
         print_table(report.tabulate_confusion(use_indices=is_too_wide), "Confusion matrix")
     elif report.misclassifications:
         print_table(report.tabulate_confused_pairs(10), "Most often confused")

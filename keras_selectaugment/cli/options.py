@@ -1,4 +1,4 @@
-"""The options that stand for `Settings`, written once for every command that takes them."""
+"""The command-line options for the fields of `Settings`, shared by all commands."""
 
 import inspect
 from collections.abc import Callable
@@ -133,7 +133,7 @@ def add_settings_options[Command: Callable[..., None]](
 
 
 def parse_list(text: str, convert: Callable[[str], Any] = str) -> list[Any]:
-    """Read an option of the form "a,b,c"."""
+    """Split `text` of the form "a,b,c", and apply `convert` to each item."""
     try:
         return [convert(item.strip()) for item in text.split(",") if item.strip()]
     except ValueError:

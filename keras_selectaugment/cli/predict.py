@@ -9,7 +9,7 @@ import typer
 
 from keras_selectaugment import runs
 from keras_selectaugment.cli.options import RunPath
-from keras_selectaugment.cli.output import console, errors, print_lines
+from keras_selectaugment.cli.output import console, print_lines
 from keras_selectaugment.data import outputs
 from keras_selectaugment.data.sources import format_truncated_list
 from keras_selectaugment.runs.prediction import Prediction, write_predictions
@@ -31,8 +31,8 @@ def predict(
     """
     if out:
         outputs.check_path_available(out := out.expanduser())
-    count: Any = int(top_k) if top_k.isdecimal() else top_k
-    predictions = runs.Predictor(run)(*files, top_k=count)
+    class_count: Any = int(top_k) if top_k.isdecimal() else top_k
+    predictions = runs.Predictor(run)(*files, top_k=class_count)
     prediction_count = error_count = 0
 
     def count_predictions() -> Iterator[Prediction]:
@@ -40,7 +40,7 @@ def predict(
         for prediction in predictions:
             if prediction.error:
                 error_count += 1
-                print_lines(f"Left out: {prediction.error}", to=errors)
+                print_lines(f"Left out: {prediction.error}", is_error=True)
             else:
                 prediction_count += 1
                 yield prediction
@@ -58,7 +58,7 @@ def predict(
     else:
         write_predictions(count_predictions(), sys.stdout)
     if error_count:
-        print_lines(f"{error_count:,} files could not be read.", to=errors)
+        print_lines(f"{error_count:,} files could not be read.", is_error=True)
 
 
 def export(
