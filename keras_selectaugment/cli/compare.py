@@ -9,31 +9,34 @@ from keras_selectaugment.cli.output import print_lines, print_table
 from keras_selectaugment.cli.progress import show_progress
 from keras_selectaugment.experiments import comparison
 from keras_selectaugment.experiments.tables import TABLES, Grid
+from keras_selectaugment.runs.device import describe_device
 
 
-def _make_option(text: str) -> Any:
-    return typer.Option(help=text, metavar="A,B,...", rich_help_panel="What to compare")
+def _build_option(help_text: str) -> Any:
+    return typer.Option(help=help_text, metavar="A,B,...", rich_help_panel="What to compare")
 
 
-_TABLES = "; ".join(f"**{name}**: {table.title}" for name, table in TABLES.items())
+_TABLES_HELP = "; ".join(f"**{name}**: {table.title}" for name, table in TABLES.items())
 
 
 @add_settings_options(exclude=("augmentation", "selector", "seed", "sub_policies", "randomize"))
 def compare(
     out: Out,
     recipe: Recipe = None,
-    tables: Annotated[str, _make_option(f"{_TABLES}.")] = "selectors",
+    tables: Annotated[str, _build_option(f"{_TABLES_HELP}.")] = "selectors",
     selectors: Annotated[
-        str, _make_option("In place of each table's own; none is the baseline.")
+        str, _build_option("In place of each table's own; none is the baseline.")
     ] = "",
-    augmentations: Annotated[str, _make_option("In place of each table's own.")] = "",
-    seeds: Annotated[str, _make_option("Each cell is trained once for each.")] = "0,1,2",
-    batch_sizes: Annotated[str, _make_option("For ratio-pool; by default 32,64,128,256.")] = "",
-    interval_counts: Annotated[str, _make_option("For ratio-pool; by default 1,5,10,20,100.")] = "",
-    sub_policy_counts: Annotated[str, _make_option("For policies; by default 1,5.")] = "",
+    augmentations: Annotated[str, _build_option("In place of each table's own.")] = "",
+    seeds: Annotated[str, _build_option("Each cell is trained once for each.")] = "0,1,2",
+    batch_sizes: Annotated[str, _build_option("For ratio-pool; by default 32,64,128,256.")] = "",
+    interval_counts: Annotated[
+        str, _build_option("For ratio-pool; by default 1,5,10,20,100.")
+    ] = "",
+    sub_policy_counts: Annotated[str, _build_option("For policies; by default 1,5.")] = "",
     transfer: Annotated[
         str,
-        _make_option(
+        _build_option(
             "For policies: other data's policies, names or files; by default svhn,imagenet."
         ),
     ] = "",
@@ -62,6 +65,7 @@ def compare(
         sub_policy_counts=parse_list(sub_policy_counts, int),
         transfer=parse_list(transfer),
     )
+    print_lines(describe_device())
     with show_progress() as progress_bar:
         results = comparison.compare(
             out,

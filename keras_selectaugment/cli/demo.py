@@ -9,12 +9,13 @@ from keras_selectaugment.cli.options import Out
 from keras_selectaugment.cli.output import print_lines, print_table
 from keras_selectaugment.cli.progress import show_progress
 from keras_selectaugment.experiments.demo import run_demo
+from keras_selectaugment.runs.device import describe_device
 
 
 def demo(
     out: Out = Path("selectaugment-demo"),
-    epochs: Annotated[int, typer.Option(help="Of each of the three runs.")] = 40,
-    seed: Annotated[int, typer.Option(help="Of the weights and the augmentation.")] = 0,
+    epochs: Annotated[int, typer.Option(help="Epochs of each of the three runs.")] = 40,
+    seed: Annotated[int, typer.Option(help="Seed of the weights and the augmentation.")] = 0,
 ) -> None:
     """See it work in a minute or two, with no download.
 
@@ -22,6 +23,7 @@ def demo(
     shift, and with the default, auto. Prints the accuracies and what auto chose, writes its report,
     and exports a SavedModel.
     """
+    print_lines(describe_device())
     with show_progress() as progress_bar:
         table = run_demo(out.expanduser(), epochs, seed, [progress_bar], print_lines)
     print_table(table)

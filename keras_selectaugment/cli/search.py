@@ -19,6 +19,7 @@ from keras_selectaugment.cli.options import (
 from keras_selectaugment.cli.output import console, print_lines
 from keras_selectaugment.data import load_data
 from keras_selectaugment.data.outputs import check_outside
+from keras_selectaugment.runs.device import describe_device
 
 
 def _build_option(panel: str, help_text: str) -> Any:
@@ -106,7 +107,7 @@ def search(
             class_level=class_level,
         )
         dataset = load_study_data(find_study(out.expanduser(), storage, name), load_source)
-    print_lines(*dataset.notes)
+    print_lines(*dataset.notes, describe_device())
     x, y = dataset.train.arrays()
     settings = Settings(
         sampler=sampler,

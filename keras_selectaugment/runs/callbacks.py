@@ -22,8 +22,19 @@ MAX_CHECKPOINT_TIME_FRACTION = 0.03
 _LOG_LABELS = {"loss": "loss", "val_accuracy": "validation accuracy", "augment_ratio": "ratio"}
 
 
-class RunRecorder(keras.callbacks.Callback):
-    """Shuffles and times each epoch, and stores the history and the checkpoint."""
+class AsyncTensorBoard(keras.callbacks.TensorBoard):
+    """`TensorBoard` for `update_freq="epoch"`, under which no step has to wait for its logs."""
+
+    async_safe = True
+
+
+class RunRecorder(keras.callbacks.TerminateOnNaN):
+    """Shuffles and times each epoch, and stores the history and the checkpoint.
+
+    A non-finite loss raises `FloatingPointError`. The base class disables the wrapper's own check.
+    """
+
+    async_safe = True  # `on_batch_end` reads only its logs, so it can run in another thread.
 
     def __init__(self, run: Run, batches: ShuffledBatches, history: History) -> None:
         super().__init__()
@@ -34,6 +45,13 @@ class RunRecorder(keras.callbacks.Callback):
         self.batches.shuffle(self.start_epoch + epoch)
         self.start_time, self.start_cpu_time = time.monotonic(), time.process_time()
 
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._check_finite(logs["loss"])
+
+    def _check_finite(self, *values: float) -> None:
+        if not np.isfinite(values).all():
+            raise FloatingPointError(f"the loss is not finite in epoch {len(self.history) + 1}")
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         now = time.monotonic()
         durations = {
@@ -42,8 +60,7 @@ class RunRecorder(keras.callbacks.Callback):
         }
         # The last update can make the weights non-finite although every loss was finite.
         last_weight = keras.ops.convert_to_numpy(self.model.trainable_weights[-1])
-        if not np.isfinite([logs["loss"], logs.get("val_loss", 0), last_weight.sum()]).all():
-            raise FloatingPointError(f"the loss is not finite in epoch {len(self.history) + 1}")
+        self._check_finite(logs["loss"], logs.get("val_loss", 0), last_weight.sum())
         values = {name: float(value) for name, value in logs.items()}
         self.history.append({"epoch": len(self.history) + 1, **values, **durations})
         if now >= self.next_checkpoint_time or epoch + 1 == self.params["epochs"]:

@@ -15,6 +15,7 @@ from keras_selectaugment.data import Data
 from keras_selectaugment.data.outputs import check_outside
 from keras_selectaugment.runs import evaluation, figures, plan
 from keras_selectaugment.runs.callbacks import EpochLogger
+from keras_selectaugment.runs.device import describe_device
 from keras_selectaugment.runs.directory.run import Run
 from keras_selectaugment.runs.exporting.artifact import save_export_samples, save_run_saved_model
 from keras_selectaugment.runs.recipes import resolve_settings
@@ -107,6 +108,7 @@ def train(
         if run.check_settings(settings, dataset, allow_extension=True) and run.trained_epochs:
             log(f"Continuing after epoch {run.trained_epochs}, with a new schedule.")
         if run.trained_epochs != settings.epochs:
+            log(describe_device())
             log(plan.describe_plan(settings, dataset))
         callbacks = [EpochLogger(log), *callbacks]
         test_scores: list[evaluation.SplitScores] = []

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import joblib
-import keras
 from keras import ops
 
+from keras_selectaugment.backend import kernels
 from keras_selectaugment.data import Data, load_data
 from keras_selectaugment.networks import dinov2
 from keras_selectaugment.runs.directory.run import Run
@@ -50,7 +50,7 @@ def detect_hardware() -> str:
 
     A measured speed would vary between runs, and the same command would give another result.
     """
-    if any(not device.lower().startswith("cpu") for device in keras.distribution.list_devices()):
+    if not kernels.is_on_cpu():
         return "accelerator"
     core_count = joblib.cpu_count()
     return "large-cpu" if core_count >= 8 else "medium-cpu" if core_count >= 4 else "small-cpu"

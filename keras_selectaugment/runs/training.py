@@ -19,7 +19,7 @@ from keras_selectaugment.data.outputs import check_outside
 from keras_selectaugment.data.sources import format_truncated_list
 from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.runs import builders
-from keras_selectaugment.runs.callbacks import RunRecorder, StoredSelectionLog
+from keras_selectaugment.runs.callbacks import AsyncTensorBoard, RunRecorder, StoredSelectionLog
 from keras_selectaugment.runs.directory.file_io import explain_load_errors, write_run_file
 from keras_selectaugment.runs.directory.history import History
 from keras_selectaugment.runs.directory.run import Run, list_epoch_files
@@ -172,8 +172,6 @@ def _fit_model(
         if data.validation:
             validation_batches = Batches(data.validation, batches.size, one_hot_width)
         selection_logs = [StoredSelectionLog(run, data)] if watch else []
-        # A non-finite loss then ends the epoch, and `RunRecorder` reports the divergence.
-        recorders = keras.callbacks.TerminateOnNaN(), RunRecorder(run, batches, history)
         model.fit(
             batches,
             epochs=epochs,
@@ -183,7 +181,7 @@ def _fit_model(
             class_weight=class_weight,
             shuffle=False,
             verbose=0,
-            callbacks=[*selection_logs, *recorders, *callbacks],
+            callbacks=[*selection_logs, RunRecorder(run, batches, history), *callbacks],
         )
     # `fit` does this too, but after the last checkpoint.
     model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -232,10 +230,7 @@ def train_model(
         initial = _initialize_weights(model, run, settings, data)
         if tensorboard and importlib.util.find_spec("tensorflow"):
             name = f"tensorboard/after-{run.start_epoch}" if run.start_epoch else "tensorboard"
-            callbacks = [
-                keras.callbacks.TensorBoard(run.path / name, write_graph=False),
-                *callbacks,
-            ]
+            callbacks = [AsyncTensorBoard(run.path / name, write_graph=False), *callbacks]
         try:
             history = _fit_model(model, run, data, callbacks, watch)
         except FloatingPointError as error:

@@ -26,7 +26,7 @@ def test_epochs_decrease_with_the_sample_count_and_increase_with_the_hardware():
     ("core_count", "expected"), [(2, "small-cpu"), (4, "medium-cpu"), (8, "large-cpu")]
 )
 def test_hardware_follows_the_core_count(core_count, expected, monkeypatch):
-    monkeypatch.setattr(plan.keras.distribution, "list_devices", lambda: ["cpu:0"])
+    monkeypatch.setattr(plan.kernels, "is_on_cpu", lambda: True)
     monkeypatch.setattr(plan.joblib, "cpu_count", lambda: core_count)
     assert plan.detect_hardware() == expected
 
