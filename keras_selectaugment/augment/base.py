@@ -8,13 +8,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_selectaugment.augment import inputs, layouts, pixel_range
+from keras_selectaugment.augment import inputs, layouts, pixel_range, range_check
 from keras_selectaugment.augment.functional.coordinates import Coordinates
 from keras_selectaugment.augment.inputs import MASKS, Entries
 from keras_selectaugment.augment.label_sources import Augmented as Augmented
 from keras_selectaugment.augment.label_sources import labels_kept as labels_kept
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange
-from keras_selectaugment.augment.range_check import RangeCheckState, check_dark_batch
 from keras_selectaugment.augment.targets import Targets, move_targets
 from keras_selectaugment.augment.validation import check_choice, check_number
 from keras_selectaugment.backend import host, kernels, private
@@ -94,7 +93,7 @@ class Augmentation(keras.layers.Layer):
         )
         self.probability = check_number("probability", probability, 0, 1)
         self.generator = keras.random.SeedGenerator(seed)
-        self.range_check_state = RangeCheckState()
+        self.range_check_state = range_check.RangeCheckState()
         # Inputs from tf.data may not be backend tensors, and labels must keep their precision.
         private.disable_input_conversion(self)
         self._get_compiled_function = functools.cache(self._compile)
@@ -282,7 +281,7 @@ class Augmentation(keras.layers.Layer):
         """Return each check's name, the entry that it guards, and its error message."""
         range_message = (
             f"The pixels do not fit value_range={self.value_range or (0, 255)} of "
-            f"{type(self).__name__}. {pixel_range.VALUE_RANGE_HINT} If the first batch is only "
+            f"{type(self).__name__}. {range_check.VALUE_RANGE_HINT} If the first batch is only "
             "very dark, pass `value_range` explicitly or shuffle the data."
         )
         label_message = (
@@ -290,7 +289,7 @@ class Augmentation(keras.layers.Layer):
             f"mixed. Received: num_classes={self.num_classes}"
         )
         return [
-            ("finite", "images", pixel_range.NOT_FINITE_MESSAGE),
+            ("finite", "images", range_check.NOT_FINITE_MESSAGE),
             ("labels", "labels", label_message),
             ("range", "images", range_message),
         ]
@@ -327,8 +326,10 @@ class Augmentation(keras.layers.Layer):
 
         checks = {}
         if self.needs_value_range and not is_uint8:
-            check = pixel_range.check_value_range(images, value_range)
-            is_dark, flags = check_dark_batch(check, range_state, allow_first_dark_batch)
+            check = range_check.check_value_range(images, value_range)
+            is_dark, flags = range_check.check_dark_batch(
+                check, range_state, allow_first_dark_batch
+            )
             fits = (check.is_in_range & ops.logical_not(is_dark)) | ops.logical_not(check.is_finite)
             checks = {"finite": check.is_finite, "range": fits, "range_flags": flags}
         if self.mixes_labels and labels is not None:

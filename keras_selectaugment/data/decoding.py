@@ -15,7 +15,8 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageOps, ImageStat, PngImagePlugin
 
-from keras_selectaugment.data.value_ranges import ValueRange, check_value_range, rescale_to_uint8
+from keras_selectaugment.augment.pixel_range import ValueRange
+from keras_selectaugment.augment.pixel_scales import resolve_image_range
 
 pillow_heif.register_heif_opener()
 Image.init()
@@ -165,6 +166,14 @@ def read_high_depth_values(
         return (np.asarray(image).astype("uint16") << 8 | np.asarray(low_bytes))[..., :3]
 
 
+def rescale_to_uint8(values: np.ndarray, value_range: ValueRange) -> np.ndarray:
+    start, stop = value_range
+    result = values.astype("float64" if values.dtype == "float64" else "float32")
+    result -= start
+    result *= 255 / (stop - start)
+    return np.rint(result, out=result).clip(0, 255, out=result).astype("uint8")
+
+
 @dataclass(frozen=True)
 class DecodeConfig:
     """How an image becomes uint8 pixels. A run stores it, to decode new files in the same way.
@@ -252,7 +261,7 @@ class DecodeConfig:
         if values is None:
             return stored
         value_range = self.floats if values.dtype.kind == "f" else self.integers
-        image = Image.fromarray(rescale_to_uint8(values, check_value_range(values, value_range)))
+        image = Image.fromarray(rescale_to_uint8(values, resolve_image_range(values, value_range)))
         if stored.mode == "RGBA":
             image.putalpha(stored.getchannel("A"))
         return image

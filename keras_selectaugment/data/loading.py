@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from keras_selectaugment.augment.pixel_scales import Extent, compute_extent, infer_value_range
 from keras_selectaugment.data import decoding, duplicates, splits
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
 from keras_selectaugment.data.readers import read_source
 from keras_selectaugment.data.readers.classes import map_to_known_classes
 from keras_selectaugment.data.sources import Layout, Listing, Source, format_truncated_list
 from keras_selectaugment.data.splits import Data, Split, compute_digest, hold_out
-from keras_selectaugment.data.value_ranges import Extent, compute_extent, infer_value_range
 
 
 def _sample_image_sizes(items: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_selectaugment.data.value_ranges import ValueRange
+from keras_selectaugment.augment.pixel_range import ValueRange
 
 UNLABELLED = -1
 

@@ -9,13 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin
 
+from keras_selectaugment.augment.pixel_scales import compute_extent, infer_value_range
 from keras_selectaugment.data import decoding, load_data
-from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
-from keras_selectaugment.data.value_ranges import (
-    compute_extent,
-    infer_value_range,
-    rescale_to_uint8,
-)
+from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError, rescale_to_uint8
 
 GREY = np.random.default_rng(0).integers(0, 256, (20, 12, 12), "uint8")
 GREY[::2] //= 3  # A scale for each image would brighten these.

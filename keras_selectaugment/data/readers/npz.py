@@ -8,20 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from keras_selectaugment.augment.layouts import infer_axes
-from keras_selectaugment.augment.pixel_range import check_pixels
+from keras_selectaugment.augment.pixel_range import ValueRange
+from keras_selectaugment.augment.pixel_scales import compute_extent, infer_value_range
+from keras_selectaugment.augment.range_check import fits_value_range
 from keras_selectaugment.data.arrays import to_single_labels
-from keras_selectaugment.data.decoding import DecodeConfig
+from keras_selectaugment.data.decoding import DecodeConfig, rescale_to_uint8
 from keras_selectaugment.data.readers.classes import encode_labels
 from keras_selectaugment.data.readers.split_names import infer_split, parse_split_name
 from keras_selectaugment.data.sources import Listing, Source, format_truncated_list
-from keras_selectaugment.data.value_ranges import (
-    ValueRange,
-    compute_extent,
-    infer_value_range,
-    rescale_to_uint8,
-)
 
 _CONTENTS = {"x": "x|images?|imgs?|data", "y": "y|labels?|targets?", "groups": "groups?"}
+_MAX_PEAK_RATIO = 8  # Splits share one range, so a dimmer split would lose 3 of its 8 bits.
 _DATA_FORMATS = (None, "channels_first", "channels_last")
 
 
@@ -72,23 +69,19 @@ def _to_image_batch(x: np.ndarray, key: str, data_format: str | None) -> np.ndar
 def _infer_range(x: dict[str, np.ndarray], stored: ValueRange | None, is_float: bool) -> ValueRange:
     """Return the value range of the arrays `x`, which must match a run's `stored` range."""
     peaks = {key: max(float(part.max()), -float(part.min())) for key, part in x.items()}
-    if max(peaks.values()) > 8 * min(peaks.values()):
+    if max(peaks.values()) > _MAX_PEAK_RATIO * min(peaks.values()):
         ranges = ", ".join(f"{key} runs to {peak:g}" for key, peak in peaks.items())
         raise ValueError(f"{ranges}: scale both alike.")
     span = [min(part.min() for part in x.values()), max(part.max() for part in x.values())]
     if all(part.dtype == "uint8" for part in x.values()):
         return 0.0, 1.0 if span[1] <= 1 else 255.0
-    if stored:
-        try:
-            check_pixels(np.array([span], "float32"), stored, "the run")
-        except ValueError:
-            raise ValueError(
-                f"The pixels run from {span[0]:g} to {span[1]:g}, on another scale than the "
-                f"training images' ({stored[0]:g} to {stored[1]:g})."
-            ) from None
-        return stored
-    extents = [compute_extent(image) for part in x.values() for image in part]
-    return infer_value_range(extents, is_float)
+    if stored and not fits_value_range(np.array([span], "float32"), stored):
+        raise ValueError(
+            f"The pixels run from {span[0]:g} to {span[1]:g}, on another scale than the "
+            f"training images' ({stored[0]:g} to {stored[1]:g})."
+        )
+    images = (image for part in x.values() for image in part)
+    return stored or infer_value_range(list(map(compute_extent, images)), is_float)
 
 
 def _load_arrays(path: Path) -> tuple[dict[str, dict[str, str]], dict[str, np.ndarray], list[str]]:

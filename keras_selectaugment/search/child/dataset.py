@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_selectaugment.augment.pixel_range import UINT8_RANGE, check_pixels
+from keras_selectaugment.augment.pixel_range import UINT8_RANGE
+from keras_selectaugment.augment.range_check import check_pixels
 from keras_selectaugment.data.arrays import to_channels_last, to_single_labels
 from keras_selectaugment.data.splits import compute_digest, split_stratified
 from keras_selectaugment.search.settings import Settings

@@ -12,14 +12,16 @@ from keras_selectaugment.augment.adapters.chains import Chain, Stage, describe_l
 from keras_selectaugment.augment.adapters.dry_run import is_user_defined
 from keras_selectaugment.augment.adapters.layer_adapter import LayerAdapter
 from keras_selectaugment.augment.base import Augmentation
-from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange, check_pixels
+from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange
+from keras_selectaugment.augment.pixel_scales import have_different_scales
+from keras_selectaugment.augment.range_check import check_pixels
 from keras_selectaugment.backend.private import flatten_layers
+from keras_selectaugment.training.fit.inputs import convert_to_array
 from keras_selectaugment.training.layout import Layout
 
-SAMPLE_COUNT = 128  # evenly spaced samples that are read of an array or a batch
-_VALUE_COUNT = 100_000  # that two scales are compared by
-MAX_BATCH_COUNT = 16  # of a stream that may be dark or flat at its start
-_DRY_RUN_COUNT = 8  # of a layer, all of which must change the scale
+SAMPLE_COUNT = 128  # the number of evenly spaced samples that are read of an array or a batch
+MAX_BATCH_COUNT = 16  # the batches read of a stream, whose first ones may be dark or flat
+_DRY_RUN_COUNT = 8  # a layer is refused only if this many dry runs all change the scale
 
 
 def check_images(
@@ -91,45 +93,10 @@ def check_scale_is_kept(
 
 def subsample(layout: Layout, x: Any) -> np.ndarray:
     """Return evenly spaced samples of `x`, as `(B, H, W, C)` in their own dtype."""
-    samples = _convert_to_numpy(x[:: max(x.shape[0] // SAMPLE_COUNT, 1)])
+    samples = convert_to_array(x[:: max(x.shape[0] // SAMPLE_COUNT, 1)])
     if samples.ndim == 3:
         return samples[..., None]
     return np.moveaxis(samples, 1, -1) if layout.channels_first else samples
-
-
-def have_different_scales(first: np.ndarray, second: np.ndarray) -> bool:
-    """Return whether two samples were scaled differently, and not merely lit differently."""
-    dim, bright = sorted(map(_sample_values, (first, second)), key=_compute_peak)
-    if not (dim.size and bright.size and np.ptp(dim) and np.ptp(bright)):
-        return False
-    low, high = _compute_peak(dim), _compute_peak(bright)
-    is_dark_uint8 = low > 1 and high < 400 and np.array_equal(dim, np.round(dim))
-    # Unit-range and standardized pixels stay below 8, and uint8 pixels below 400.
-    if high > 10 * low and (high > 100 * low or low < 8 < high or low < 400 < high):
-        return not is_dark_uint8
-    shifted = abs(dim.mean() - bright.mean()) > 0.25 * min(dim.std(), bright.std())
-    for one, other in ((dim, bright), (bright, dim)):
-        is_centered = np.quantile(one, 0.1) < -0.1 * _compute_peak(one)
-        if is_centered and shifted and 0 <= other.min() < 0.05 * other.max():
-            return True
-    symmetric = np.allclose([dim.min(), dim.max()], [-0.96, 0.96], rtol=0, atol=0.05)
-    return bool(symmetric and np.quantile(bright, 0.01) < -1.4 and high > 1.75)
-
-
-def _sample_values(images: np.ndarray) -> np.ndarray:
-    flat = images.reshape(-1)
-    if flat.size > _VALUE_COUNT:
-        flat = flat[np.random.default_rng(0).integers(flat.size, size=_VALUE_COUNT)]
-    return flat[np.isfinite(flat)].astype("float64")
-
-
-def _compute_peak(values: np.ndarray) -> float:
-    """Return how large the values get, but for a few hot pixels."""
-    return float(np.quantile(np.abs(values[values != 0]), 0.99)) if values.any() else 0.0
-
-
-def _convert_to_numpy(x: Any) -> np.ndarray:
-    return ops.convert_to_numpy(x) if ops.is_tensor(x) else np.asarray(x)
 
 
 def pool_pixels(batches: Sequence[np.ndarray]) -> np.ndarray:
@@ -150,7 +117,7 @@ def _describe_non_finite(x: Any, kind: str) -> Iterator[str]:
     if "float" not in str(x.dtype):
         return
     for start in range(0, x.shape[0], SAMPLE_COUNT):
-        finite = np.isfinite(_convert_to_numpy(x[start : start + SAMPLE_COUNT]))
+        finite = np.isfinite(convert_to_array(x[start : start + SAMPLE_COUNT]))
         if not finite.all():
             index = start + np.argmin(finite.reshape(len(finite), -1).all(axis=1))
             yield (

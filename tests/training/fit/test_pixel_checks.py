@@ -9,7 +9,7 @@ import toy
 from sklearn.datasets import load_digits
 
 import keras_selectaugment as ksa
-from keras_selectaugment.training.fit.pixel_checks import have_different_scales
+from keras_selectaugment.augment.pixel_scales import have_different_scales
 
 X, Y = toy.generate_data(16)
 X = X.astype("float32")

@@ -8,7 +8,7 @@ import pytest
 import toy
 from keras.applications.imagenet_utils import preprocess_input
 
-from keras_selectaugment.training.fit.pixel_scales import recognize_scale
+from keras_selectaugment.augment.pixel_scales import recognize_scale
 
 X, Y = toy.generate_data(16)
 X = X.astype("float32")
