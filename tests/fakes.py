@@ -30,8 +30,9 @@ def make_data(images, labels, class_count):
     from keras_selectaugment.data import Data, DecodeConfig, Split
 
     indices, config = np.arange(len(images)), DecodeConfig(images.shape[1:])
+    signatures = np.zeros((len(images), 1))
     split = Split(
-        images, labels.astype("int32"), config, indices, indices, np.zeros((len(images), 1))
+        images, labels.astype("int32"), config, indices, indices, signatures, indices, indices
     )
     return Data(split, split, split, [str(index) for index in range(class_count)])
 
@@ -43,11 +44,11 @@ def read_files(directory):
 
 def train_run(settings, path, **kwargs):
     """Train without the audit, the export and the report, and by default without figures' logs."""
-    from keras_selectaugment.runs import Run, plan, training
+    from keras_selectaugment.runs import Run, execution, plan
 
     data = plan.load_run_data(settings, run := Run(path))
     settings = plan.apply_plan(settings, data)
-    return training.train_model(settings, run, data, **{"watch": False, **kwargs})
+    return execution.train_model(settings, run, data, **{"watch": False, **kwargs})
 
 
 class Interrupt(keras.callbacks.Callback):

@@ -1,4 +1,4 @@
-"""The default of `selectaugment train`, beside the linear probe that it starts from.
+"""The default of `selectaugment train`, beside the linear head that it starts from.
 
     python benchmarks/command/fine_tune.py flowers OUT --train-size 400 --validation-size 100 --test
     python benchmarks/command/fine_tune.py signs.npz OUT --network small-cnn --test
@@ -15,9 +15,9 @@ from pathlib import Path
 from keras_selectaugment import runs
 from keras_selectaugment.runs import builders, plan
 from keras_selectaugment.runs.evaluation import score_split
-from keras_selectaugment.runs.linear_probe import fit_linear_probe
+from keras_selectaugment.runs.execution import train_model
+from keras_selectaugment.runs.linear_head import fit_linear_head
 from keras_selectaugment.runs.recipes import resolve_settings
-from keras_selectaugment.runs.training import train_model
 
 
 def parse_arguments():
@@ -55,9 +55,9 @@ def main():
 
     if show_test and settings.head_first:
         classifier = builders.build_network(settings, data.shape, data.num_classes)
-        classifier.set_weights(fit_linear_probe(classifier, data, settings))
-        scores, _ = score_split(classifier, data.test)
-        print(f"linear probe: test_accuracy {100 * scores.accuracy:.1f}")
+        classifier.set_weights(fit_linear_head(classifier, data, data.validation, settings)[0])
+        scores = score_split(classifier, data.test)
+        print(f"linear head: test_accuracy {100 * scores.accuracy:.1f}")
     for metric in ("test_accuracy", "test_balanced_accuracy") if show_test else ("val_accuracy",):
         values = [100 * result[metric] for result in results]
         deviation = statistics.stdev(values) if len(seeds) > 1 else float("nan")

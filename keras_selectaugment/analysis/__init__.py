@@ -2,15 +2,16 @@
 
 from keras_selectaugment.analysis.gradcam import grad_cam
 from keras_selectaugment.analysis.plots import (
+    centroid_distances,
     plot_centroid_distances,
     plot_grad_cam,
     plot_preview,
     plot_ratio,
     plot_selection_rates,
     plot_tsne,
+    selection_rates,
 )
 from keras_selectaugment.analysis.selection_log import SelectionLog
-from keras_selectaugment.analysis.statistics import centroid_distances, selection_rates
 
 __all__ = [
     "SelectionLog",

@@ -12,13 +12,13 @@ from keras_selectaugment.analysis.pages import render_image, render_page, render
 from keras_selectaugment.analysis.plots import plot_confusion
 from keras_selectaugment.analysis.scores import Scores
 
-Table = list[list[str]]
-"""A header, and rows."""
+TextTable = list[list[str]]
+"""A header row followed by the other rows."""
 
 MAX_TABLE_CLASSES = 60
-"""Above this the confusion matrix is an image."""
+"""With more classes, the confusion matrix is an image."""
 MAX_MATRIX_CLASSES = 500
-"""Above this there is no confusion matrix, whose size is quadratic in the class count."""
+"""With more classes, there is no confusion matrix, whose size is quadratic in the class count."""
 
 
 class Misclassification(NamedTuple):
@@ -33,7 +33,7 @@ def _format_fraction(count: int, total: int) -> str:
     return f"{count / total:.1%}" if total else "-"
 
 
-def _render_table(table: Table) -> str:
+def _render_table(table: TextTable) -> str:
     rows = (
         "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
         for index, row in enumerate(table)
@@ -55,13 +55,13 @@ class RunReport:
     curves: Figure
     augmentation: str
     selector_report: Any = None  # `model.report()`, under the default selector.
-    operations: Figure | None = None  # Its plot.
+    operations: Figure | None = None  # The plot of `selector_report`.
 
     @property
     def scored_class_names(self) -> list[str]:
         return [self.class_names[index] for index in self.scores.classes]
 
-    def tabulate_classes(self, max_count: int | None = None) -> Table:
+    def tabulate_classes(self, max_count: int | None = None) -> TextTable:
         """Of more than `max_count` classes, list those with the lowest recall."""
         scores, names = self.scores, self.scored_class_names
         correct, labelled, predicted = map(
@@ -82,7 +82,7 @@ class RunReport:
             for index in indices
         ]
 
-    def tabulate_confusion(self, use_indices: bool = False) -> Table:
+    def tabulate_confusion(self, use_indices: bool = False) -> TextTable:
         """With `use_indices`, columns are headed by class indices, and rows by index and name."""
         columns = rows = self.scored_class_names
         if use_indices:
@@ -92,7 +92,7 @@ class RunReport:
         header = ["Label \\ predicted", *columns]
         return [header] + [[name, *map(str, counts)] for name, counts in named_counts]
 
-    def tabulate_confused_pairs(self, count: int) -> Table:
+    def tabulate_confused_pairs(self, count: int) -> TextTable:
         return [["Label", "Predicted", "Images"]] + [
             [self.class_names[label], self.class_names[predicted], str(pair_count)]
             for (label, predicted), pair_count in self.scores.get_confused_pairs(count)

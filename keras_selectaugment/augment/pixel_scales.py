@@ -29,6 +29,7 @@ _MIN_SCALING_RATIO = 100  # above this, only scaling does
 
 _OUTLIER_DISTANCE = 7  # from the bulk of the values, in widths of that bulk
 _SAMPLED_VALUE_COUNT = 100_000
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of RGB from 0 to 1
 _CAFFE_MEAN = (103.939, 116.779, 123.68)  # of ImageNet, in BGR order
 
 
@@ -45,7 +46,7 @@ _SYMMETRIC_SCALE = PixelScale('from -1 to 1 (`preprocess_input` in mode "tf")', 
 _SHIFTED_SCALES = (
     PixelScale(
         'with ImageNet\'s mean and deviation (`preprocess_input` in mode "torch")',
-        standardized_range((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        standardized_range(IMAGENET_MEAN, IMAGENET_STD),
     ),
     PixelScale(
         'to BGR minus ImageNet\'s mean (`preprocess_input` in mode "caffe")',

@@ -1,8 +1,8 @@
-"""From a reader's listings to decoded, deduplicated and split samples."""
+"""From a reader's listing to decoded, deduplicated and split samples."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,25 @@ from typing import Any
 import numpy as np
 
 from keras_selectaugment.augment.pixel_scales import Extent, compute_extent, infer_value_range
-from keras_selectaugment.data import decoding, duplicates, splits
+from keras_selectaugment.data import decoding, duplicates
+from keras_selectaugment.data.blobs import PixelCache
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
 from keras_selectaugment.data.readers import read_source
 from keras_selectaugment.data.readers.classes import map_to_known_classes
-from keras_selectaugment.data.sources import Layout, Listing, Source, format_truncated_list
+from keras_selectaugment.data.sources import (
+    SPLIT_NAMES,
+    DirectoryLayout,
+    Listing,
+    Source,
+    format_truncated_list,
+)
 from keras_selectaugment.data.splits import Data, Split, compute_digest, hold_out
 
 
 def _sample_image_sizes(items: np.ndarray) -> np.ndarray:
     """Return the heights and widths `(K, 2)` of up to 32 evenly spaced items."""
-    if items.dtype != object:
-        return np.array([items.shape[1:3]])
+    if isinstance(items[0], np.ndarray):
+        return np.array([items[0].shape[:2]])
     results = decoding.map_in_threads(
         decoding.read_image_size, items[:: math.ceil(len(items) / 32)]
     )
@@ -35,7 +42,7 @@ def _infer_image_size(sizes: np.ndarray, max_size: int) -> tuple[int, int]:
     return side, side
 
 
-def _inspect_files(source: Source, listings: Iterable[Listing]) -> dict[str, Any]:
+def _inspect_files(source: Source) -> dict[str, Any]:
     """Return the `integers` and `floats` ranges of a `DecodeConfig`, and add notes to `source`."""
     if source.value_ranges is not None:
         return source.value_ranges
@@ -50,14 +57,13 @@ def _inspect_files(source: Source, listings: Iterable[Listing]) -> dict[str, Any
 
     extents: dict[str, list[tuple[str, Extent]]] = {}
     paged_names = []
-    for listing in listings:
-        results = decoding.map_in_threads(inspect_file, listing.items)
-        for name, result in zip(listing.names, results, strict=True):
-            if not isinstance(result, UnreadableImageError):
-                has_pages, kind, extent = result
-                paged_names += [name] * has_pages
-                if extent:
-                    extents.setdefault(kind, []).append((name, extent))
+    results = decoding.map_in_threads(inspect_file, source.listing.items)
+    for name, result in zip(source.listing.names, results, strict=True):
+        if not isinstance(result, UnreadableImageError):
+            has_pages, kind, extent = result
+            paged_names += [name] * has_pages
+            if extent:
+                extents.setdefault(kind, []).append((name, extent))
     if paged_names:
         source.notes.append(
             f"Only the first page or frame is read of: {format_truncated_list(paged_names)}."
@@ -75,20 +81,17 @@ def _inspect_files(source: Source, listings: Iterable[Listing]) -> dict[str, Any
     return value_ranges
 
 
-def _decode_listings(
-    source: Source, listings: dict[str, Listing], config: DecodeConfig
-) -> tuple[Split, np.ndarray, np.ndarray]:
-    """Decode every sample once. Return all in one `Split`, with their split and group names.
+def _decode_listing(
+    source: Source, listing: Listing, config: DecodeConfig
+) -> tuple[Split, np.ndarray]:
+    """Decode every sample once. Return all in one `Split` with its groups, and their split names.
 
     An unreadable test image is excluded with a note. Any other raises `ValueError`.
     """
-    split_names = np.repeat(list(listings), [len(listing.labels) for listing in listings.values()])
-    _, *columns = zip(*listings.values(), strict=True)
-    labels, names, group_names = map(np.concatenate, columns)
-    items = np.fromiter((item for listing in listings.values() for item in listing.items), object)
+    items, labels, names, group_names, split_names = listing._replace(items=listing.items.copy())
     digests = np.zeros(len(items), "uint64")
     signatures = np.zeros((len(items), duplicates.SIGNATURE_SIZE), "uint8")
-    cached_count = splits.MAX_CACHE_BYTES // math.prod(config.shape)
+    cache = PixelCache(config.shape, len(items))
 
     def decode_sample(index: int) -> None:
         item = items[index]
@@ -103,8 +106,7 @@ def _decode_listings(
                 signatures[index] = duplicates.compute_signature(image)
                 pixels = config.resize_image(image)
             digests[index] = compute_digest(pixels)
-        if index < cached_count:
-            items[index] = pixels
+        items[index] = cache.store_pixels(index, item, pixels)
 
     errors = np.fromiter(decoding.map_in_threads(decode_sample, range(len(items))), object)
     is_readable = np.array([error is None for error in errors])
@@ -116,10 +118,14 @@ def _decode_listings(
         if not is_readable[split_names == "test"].any():
             raise ValueError(f"None of the images to score can be read: {causes}.")
         source.notes.append(f"Left out, since they cannot be read: {causes}.")
+    if cache.uncached_count and not isinstance(items[0], np.ndarray):
+        source.notes.append(
+            f"{cache.uncached_count:,} images are decoded again in every epoch, which the "
+            "estimated time omits. To cache them, set TMPDIR to a disk with more free space."
+        )
     samples = Split(items, labels.astype("int32"), config, names, digests, signatures)
-    if not is_readable.all():
-        samples = samples.take(is_readable)
-    return samples, split_names[is_readable], group_names[is_readable]
+    samples = _assign_groups(samples.take(is_readable), group_names[is_readable], source)
+    return samples, split_names[is_readable]
 
 
 def _assign_groups(samples: Split, group_names: np.ndarray, source: Source) -> Split:
@@ -172,12 +178,14 @@ def _describe_overlaps(data: Data) -> Iterator[str]:
 
 
 def _check_classes(source: Source, path: str | Path) -> None:
-    if "train" not in source.splits:
+    items, labels, _, _, split_names = source.listing
+    if "train" not in split_names:
         raise ValueError(
             f"{path} has no labelled training split, only: "
-            f"{format_truncated_list(source.splits) or 'none'}. Name the one to train on train."
+            f"{format_truncated_list(np.unique(split_names)) or 'none'}. Name the one to train on "
+            "train."
         )
-    classes, counts = np.unique(source.splits["train"].labels, return_counts=True)
+    classes, counts = np.unique(labels[split_names == "train"], return_counts=True)
     if len(classes) < 2:
         raise ValueError(
             f"The training images of {path} are all of one class, and two or more classes are "
@@ -185,10 +193,11 @@ def _check_classes(source: Source, path: str | Path) -> None:
         )
     if singletons := [source.class_names[index] for index in classes[counts == 1]]:
         source.notes.append(f"Classes of one training image: {format_truncated_list(singletons)}.")
-    for name, listing in source.splits.items():
-        if unknown := [source.class_names[i] for i in np.setdiff1d(listing.labels, classes)]:
+    for name in ("validation", "test"):
+        indices = np.setdiff1d(labels[split_names == name], classes)
+        if unknown := [source.class_names[index] for index in indices]:
             message = f"{path}: the {name} classes {unknown} have no training images."
-            if isinstance(listing.items[0], Path):  # The likely cause is a misspelt name.
+            if isinstance(items[0], Path):  # The likely cause is a misspelt name.
                 raise ValueError(message)
             source.notes.append(message)
 
@@ -232,7 +241,7 @@ def load_data(
         decode_config: A stored run's, which overrides `image_size` and `resize`.
         keep_groups: If False, a held-out split may separate near-duplicates and the members of a
             group. Exact duplicates always stay together.
-        **layout: The fields of `Layout`.
+        **layout: The fields of `DirectoryLayout`.
 
     Returns:
         A `Data`.
@@ -248,29 +257,24 @@ def load_data(
     _check_size("validation_size", validation_size, 0)
     _check_size("test_size", test_size, 1)
     _check_size("class_level", layout.get("class_level"), 1)
-    contents = read_source(str(source), Layout(**layout), decode_config)
+    contents = read_source(str(source), DirectoryLayout(**layout), decode_config)
     _check_classes(contents, source)
-    listings: dict[str, Listing] = {
-        n: contents.splits[n] for n in ("train", "validation", "test") if n in contents.splits
-    }
-    if list(listings) == ["train", "validation"]:
-        listings["test"] = listings.pop("validation")
+    indices = [np.flatnonzero(contents.listing.split_names == name) for name in SPLIT_NAMES]
+    contents.listing = listing = contents.listing.take(np.concatenate(indices))
+    if set(listing.split_names) == {"train", "validation"}:
+        listing.split_names[listing.split_names == "validation"] = "test"
         contents.description += " Its validation split is the test split."
 
-    items = listings["train"].items
-    sizes = _sample_image_sizes(items)
-    max_size = max_image_size if items.dtype == object else max(items.shape[1:3])
+    sizes = _sample_image_sizes(listing.items[listing.split_names == "train"])
+    max_size = sizes.max() if isinstance(listing.items[0], np.ndarray) else max_image_size
     shape = (*(size or _infer_image_size(sizes, max_size)), contents.channel_count)
-    value_ranges = _inspect_files(contents, listings.values())
+    value_ranges = _inspect_files(contents)
     config = decode_config or DecodeConfig(shape, resize=resize, **value_ranges)
-    samples, split_names, group_names = _decode_listings(contents, listings, config)
-    samples = _assign_groups(samples, group_names, contents)
+    samples, split_names = _decode_listing(contents, listing, config)
     if not keep_groups:
         samples = replace(samples, groups=samples.digests)
 
-    train, validation, test = (
-        samples.take(split_names == n) for n in ("train", "validation", "test")
-    )
+    train, validation, test = (samples.take(split_names == name) for name in SPLIT_NAMES)
     del samples
     if not test:
         # The seed is fixed, so that one run's test samples never control another run or a search.
@@ -303,7 +307,7 @@ def load_evaluation_data(
         source: As in `load_data`.
         decode_config: How the network's training images were decoded.
         class_names: The names of the network's outputs. Labels are matched to them by name.
-        **layout: The fields of `Layout`.
+        **layout: The fields of `DirectoryLayout`.
 
     Returns:
         The samples, and lines that state how they were read.
@@ -311,22 +315,22 @@ def load_evaluation_data(
     Example:
         >>> split, notes = load_evaluation_data("new-photos", data.decode_config, data.class_names)
     """
-    contents = read_source(str(source), Layout(**layout), decode_config)
-    if not contents.splits:
+    contents = read_source(str(source), DirectoryLayout(**layout), decode_config)
+    if not (available := set(contents.listing.split_names)):
         raise ValueError(f"{source} has no labelled images.")
     channel_counts = contents.channel_count, decode_config.shape[2]
     if len(set(channel_counts)) > 1 and set(channel_counts) != {1, 3}:
         raise ValueError(
             f"{source} has {channel_counts[0]} channels, and the run {channel_counts[1]}."
         )
-    name = next(name for name in ("test", "validation", "train") if name in contents.splits)
-    if len(contents.splits) > 1:
+    name = next(name for name in reversed(SPLIT_NAMES) if name in available)
+    if len(available) > 1:
         contents.notes.append(f"Only its {name} split is scored.")
-    listing = contents.splits[name]
+    listing = contents.listing.take(contents.listing.split_names == name)
     labels = map_to_known_classes(listing.labels, contents.class_names, class_names)
-    value_ranges = _inspect_files(contents, contents.splits.values())
+    value_ranges = _inspect_files(contents)
     if not (decode_config.integers or decode_config.floats):  # The network was trained on 8 bits.
         decode_config = replace(decode_config, **value_ranges)
-    listings = {"test": listing._replace(labels=labels)}
-    samples, _, group_names = _decode_listings(contents, listings, decode_config)
-    return _assign_groups(samples, group_names, contents), [contents.description, *contents.notes]
+    listing = listing._replace(labels=labels, split_names=np.full(len(labels), "test"))
+    samples, _ = _decode_listing(contents, listing, decode_config)
+    return samples, [contents.description, *contents.notes]

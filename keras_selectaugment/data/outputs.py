@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -60,3 +61,9 @@ def save_output(path: Path, write: Callable[[Path], object]) -> Path:
             with (path.parent / MANIFEST).open("a", encoding="utf-8") as manifest:
                 print(entry, file=manifest)
     return path
+
+
+def escape_cell(cell: str) -> str:
+    """Prefix an apostrophe to a `cell` that a spreadsheet would read as a formula."""
+    is_formula = cell.lstrip(" \t\r\n").startswith(tuple("=+-@"))
+    return f"'{cell}" if is_formula and not re.fullmatch(r"-\d+", cell) else cell

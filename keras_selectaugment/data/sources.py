@@ -11,10 +11,11 @@ import numpy as np
 from keras_selectaugment.augment.pixel_range import ValueRange
 
 UNLABELLED = -1
+SPLIT_NAMES = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)
-class Layout:
+class DirectoryLayout:
     """The options that resolve an ambiguous directory of images. None means inferred.
 
     Attributes:
@@ -44,24 +45,28 @@ class Sample(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The samples of one split, as arrays of equal length."""
+    """Samples, as arrays of equal length."""
 
-    items: np.ndarray  # uint8 `(N, H, W, C)`, or `N` objects of type `EncodedImage`
+    items: np.ndarray  # objects: uint8 arrays `(H, W, C)`, or of type `EncodedImage`
     labels: np.ndarray  # class indices, or `UNLABELLED`
     names: np.ndarray
     group_names: np.ndarray  # "" for a sample in no group
+    split_names: np.ndarray  # elements of `SPLIT_NAMES`
+
+    def take(self, indices: np.ndarray) -> "Listing":
+        return Listing(*(column[indices] for column in self))
 
 
 @dataclass
 class Source:
     """A reader's result."""
 
-    splits: dict[str, Listing]  # The keys are among "train", "validation" and "test".
+    listing: Listing
     class_names: list[str]
     channel_count: int
     description: str  # the format, and the tables and columns that were read
     notes: list[str] = field(default_factory=list)
-    value_ranges: dict[str, ValueRange] | None = None  # set if the reader has rescaled arrays
+    value_ranges: dict[str, ValueRange] | None = None  # None if the items are encoded images
 
 
 def format_truncated_list(

@@ -12,9 +12,6 @@ import numpy as np
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError, map_in_threads
 from keras_selectaugment.data.sources import format_truncated_list
 
-MAX_CACHE_BYTES = 2**30
-"""The decoded pixels kept in memory over all splits. Other files are decoded for each batch."""
-
 # `StratifiedGroupKFold` loops over groups and folds in Python, so both counts are bounded.
 _MAX_BUNDLE_COUNT = 1000
 _MAX_FOLD_COUNT = 20
@@ -25,7 +22,7 @@ class Split:
     """Samples that can be read in any order, as uint8 images and int32 labels.
 
     Attributes:
-        items: uint8 images, or objects that `decode_config.pixels` accepts.
+        items: Objects that `decode_config.pixels` accepts: uint8 arrays or encoded images.
         labels: The class indices.
         decode_config: How an item becomes pixels.
         names: The names of the files or records.
@@ -45,11 +42,6 @@ class Split:
     duplicate_ids: Any = None
     groups: Any = None
 
-    def __post_init__(self) -> None:
-        for name in ("duplicate_ids", "groups"):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, self.digests)
-
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -66,23 +58,20 @@ class Split:
         """Return a stratified random subset of at most `count` samples."""
         return self.take(split_stratified(self.labels, seed)[:count])
 
-    def images(self) -> Iterator[np.ndarray | UnreadableImageError]:
-        """Yield each sample's pixels, or the error that decoding it raised."""
-        shape = self.decode_config.shape
-        if all(getattr(item, "shape", None) == shape for item in self.items):
-            return iter(self.items)
-        return map_in_threads(self.decode_config.pixels, self.items)
+    def images(self) -> Iterator[np.ndarray]:
+        """Yield each sample's pixels."""
+        config = self.decode_config
+        is_decoded = all(getattr(item, "shape", None) == config.shape for item in self.items)
+        for image in self.items if is_decoded else map_in_threads(config.pixels, self.items):
+            if isinstance(image, UnreadableImageError):  # An uncached file has changed.
+                raise image
+            yield image
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """Return all images and their labels."""
-        if self.items.shape[1:] == self.decode_config.shape:
-            return self.items, self.labels
-        images = np.empty((len(self), *self.decode_config.shape), "uint8")
-        for index, image in enumerate(self.images()):
-            if isinstance(image, UnreadableImageError):
-                raise image
-            images[index] = image
-        return images, self.labels
+        return np.fromiter(
+            self.images(), ("uint8", self.decode_config.shape), len(self)
+        ), self.labels
 
 
 @dataclass(frozen=True, eq=False)

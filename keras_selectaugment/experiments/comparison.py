@@ -13,9 +13,9 @@ from keras_selectaugment.experiments.results import ResultTable, summarize_runs
 from keras_selectaugment.experiments.tables import TABLES, Grid
 from keras_selectaugment.runs import Run, builders, plan
 from keras_selectaugment.runs.callbacks import EpochLogger
+from keras_selectaugment.runs.execution import Callbacks, get_pretraining_settings, train_model
 from keras_selectaugment.runs.recipes import resolve_settings
 from keras_selectaugment.runs.settings import LEARNED_SELECTORS, NO_POLICY, Settings, check_choice
-from keras_selectaugment.runs.training import Callbacks, get_pretraining_settings, train_model
 
 
 def _get_cell_settings(base: Settings, overrides: dict[str, Any], seed: int) -> Settings:

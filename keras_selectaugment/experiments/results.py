@@ -34,7 +34,7 @@ class ResultTable(NamedTuple):
     text_rows: list[list[str]]
     """The header and the rows, with each metric as "mean ± standard deviation"."""
     numeric_rows: list[list[str | float]]
-    """The same, with the mean and the standard deviation in separate columns."""
+    """The header and the rows, with the mean and the standard deviation in separate columns."""
     paths: tuple[Path, ...] = ()
 
     @property
@@ -58,7 +58,7 @@ class ResultTable(NamedTuple):
 
 
 def _escape_markdown(text: str) -> str:
-    """An underscore inside a word needs no escape."""
+    """Escape Markdown's special characters, except an underscore inside a word."""
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 

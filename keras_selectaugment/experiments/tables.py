@@ -123,7 +123,7 @@ def _list_policies_rows(grid: Grid, base: Settings) -> Iterator[Row]:
             yield Row((name, selector), overrides | variant, "" if variant else key)
 
 
-class Table(NamedTuple):
+class TableSpec(NamedTuple):
     title: str
     header: tuple[str, ...]
     list_rows: Callable[[Grid, Settings], Iterator[Row]]
@@ -131,15 +131,17 @@ class Table(NamedTuple):
 
 _HEADER = ("Augmentation", "Selector")
 TABLES = {
-    "selectors": Table("Selectors (Tables 1, 2 and 3)", _HEADER, _list_selectors_rows),
-    "ablation": Table("Parent and child alone (Tables 4 and 8)", _HEADER, _list_ablation_rows),
-    "cost": Table("Cost (Table 5)", _HEADER, _list_cost_rows),
-    "ratio-pool": Table(
+    "selectors": TableSpec("Selectors (Tables 1, 2 and 3)", _HEADER, _list_selectors_rows),
+    "ablation": TableSpec("Parent and child alone (Tables 4 and 8)", _HEADER, _list_ablation_rows),
+    "cost": TableSpec("Cost (Table 5)", _HEADER, _list_cost_rows),
+    "ratio-pool": TableSpec(
         "Ratio pool and batch size (Table 7)",
         (*_HEADER, "Batch size", "Intervals"),
         _list_ratio_pool_rows,
     ),
-    "plus": Table("SelectAugment+ (Table 9)", _HEADER, _list_plus_rows),
-    "pretraining": Table("Pre-training the policy", (*_HEADER, "Policy"), _list_pretraining_rows),
-    "policies": Table("AutoAugment's ablations", ("Policy", "Selector"), _list_policies_rows),
+    "plus": TableSpec("SelectAugment+ (Table 9)", _HEADER, _list_plus_rows),
+    "pretraining": TableSpec(
+        "Pre-training the policy", (*_HEADER, "Policy"), _list_pretraining_rows
+    ),
+    "policies": TableSpec("AutoAugment's ablations", ("Policy", "Selector"), _list_policies_rows),
 }

@@ -5,10 +5,8 @@ weight), as in the sources of the paper's recipes. The `weight_decay` of Keras's
 """
 
 from keras_selectaugment.networks import rates
+from keras_selectaugment.networks.convnets import resnet, small_cnn, wide_resnet
 from keras_selectaugment.networks.pretrained import pretrained
-from keras_selectaugment.networks.resnet import resnet
 from keras_selectaugment.networks.shake_shake import shake_shake
-from keras_selectaugment.networks.small_cnn import small_cnn
-from keras_selectaugment.networks.wide_resnet import wide_resnet
 
 __all__ = ["pretrained", "rates", "resnet", "shake_shake", "small_cnn", "wide_resnet"]

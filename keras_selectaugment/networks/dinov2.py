@@ -9,13 +9,14 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from keras_selectaugment.augment.pixel_scales import IMAGENET_MEAN, IMAGENET_STD
 from keras_selectaugment.rng import Tensor
 
 NAME = "dinov2-small"
 REPOSITORY = "facebook/dinov2-small"
 REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 PATCH_SIZE, WIDTH, HEAD_COUNT, BLOCK_COUNT = 14, 384, 6, 12
-_MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+_MEAN, _STD = np.array(IMAGENET_MEAN), np.array(IMAGENET_STD)
 
 
 @keras.saving.register_keras_serializable("keras_selectaugment")

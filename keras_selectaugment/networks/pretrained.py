@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_selectaugment.augment.pixel_scales import IMAGENET_STD
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.networks import dinov2
 from keras_selectaugment.networks.layer_factory import Shape, build_regularizer, get_channel_axis
@@ -18,7 +19,6 @@ from keras_selectaugment.rng import Tensor
 APPLICATIONS: dict[str, Callable[..., keras.Model]] = dict(
     inspect.getmembers(keras.applications, inspect.isfunction)
 )
-_IMAGENET_STD = (0.229, 0.224, 0.225)
 _MAX_NORM_MOMENTUM = 0.9
 """At 0.99, a short fine-tuning ends with the statistics of the pre-training data."""
 
@@ -88,7 +88,7 @@ def _apply_application(name: str, x: Tensor, weights: str | None) -> Tensor:
         # with a `Rescaling` layer, which it adds only for weights="imagenet".
         (norm,) = (layer for layer in backbone.layers if isinstance(layer, layers.Normalization))
         mean, variance, count = norm.get_weights()
-        if np.allclose(variance, _IMAGENET_STD):
+        if np.allclose(variance, IMAGENET_STD):
             norm.set_weights([mean, variance**2, count])
             norm.finalize_state()
     return backbone(family.preprocess_input(x))

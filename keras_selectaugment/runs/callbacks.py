@@ -12,8 +12,7 @@ from keras_selectaugment.analysis.selection_log import SelectionLog, Snapshot
 from keras_selectaugment.data import Data
 from keras_selectaugment.data.batches import ShuffledBatches, encode_targets
 from keras_selectaugment.runs.builders import get_one_hot_width
-from keras_selectaugment.runs.directory.file_io import explain_load_errors, write_run_file
-from keras_selectaugment.runs.directory.history import History
+from keras_selectaugment.runs.directory.file_io import History, explain_load_errors, write_run_file
 from keras_selectaugment.runs.directory.run import Run, list_epoch_files
 
 MAX_CHECKPOINT_TIME_FRACTION = 0.03

@@ -11,37 +11,27 @@ from keras_selectaugment.analysis.plots import plot_curves
 from keras_selectaugment.analysis.report_page import Misclassification, RunReport
 from keras_selectaugment.analysis.scores import Scores, compute_mcnemar_p_value
 from keras_selectaugment.data import Split, load_evaluation_data, outputs
-from keras_selectaugment.data.decoding import UnreadableImageError
 from keras_selectaugment.data.duplicates import find_matches
 from keras_selectaugment.data.sources import format_truncated_list, normalize_name
 from keras_selectaugment.runs.directory.run import Run
 from keras_selectaugment.runs.prediction import predict_logits
 
-type SplitScores = tuple[Scores, dict[int, UnreadableImageError]]
-
 MAX_MISCLASSIFICATIONS = 24
 _KEPT_MESSAGES = {
-    "probe": "Fine-tuning did not beat the linear probe on the validation images, so the model "
-    "is the probe.",
+    "probe": "Fine-tuning did not beat the linear head on the validation images, so the model "
+    "is the linear head.",
     "earlier": "The added epochs did not improve on the validation images, so the model is the "
     "earlier one.",
 }
 
 
-def score_split(classifier: keras.Model, split: Split) -> SplitScores:
-    """Return the scores of the readable samples, and the errors of the others by index."""
+def score_split(classifier: keras.Model, split: Split) -> Scores:
+    """Return the scores of `split`. Only one batch of logits is in memory at a time."""
     parts, offset = [], 0
-    errors: dict[int, UnreadableImageError] = {}
-    for batch_errors, logits in predict_logits(classifier, split.images()):
-        indexed = list(enumerate(batch_errors, offset))
-        errors |= {index: error for index, error in indexed if error}
-        readable_indices = [index for index, error in indexed if error is None]
-        parts.append(Scores.from_logits(logits, split.labels[readable_indices]))
-        offset += len(batch_errors)
-    if len(errors) == len(split):
-        listing = format_truncated_list(errors.values(), 3)
-        raise ValueError(f"None of the images to score can be read: {listing}.")
-    return Scores.concatenate(parts), errors
+    for logits in predict_logits(classifier, split.images()):
+        parts.append(Scores.from_logits(logits, split.labels[offset : offset + len(logits)]))
+        offset += len(logits)
+    return Scores.concatenate(parts)
 
 
 def _describe_accuracy(
@@ -77,7 +67,7 @@ def _describe_result(run: Run, scores: Scores) -> Iterator[str]:
         criterion = "balanced accuracy" if run.settings.balance_classes else "accuracy"
         yield (
             f"On the validation images the model has {result['val_accuracy']:.1%}, and the linear "
-            f"probe that it started from {result['probe_val_accuracy']:.1%}. The one with the "
+            f"head that it started from {result['probe_val_accuracy']:.1%}. The one with the "
             f"higher {criterion} is kept."
         )
     if result.get("kept") in _KEPT_MESSAGES:
@@ -88,7 +78,7 @@ def _compare_with_baseline(run: Run, split: Split, scores: Scores) -> Iterator[s
     baseline_run = Run(run.path / "baseline")
     if baseline_run.trained_epochs != run.trained_epochs:
         return
-    baseline, _ = score_split(baseline_run.load_model().classifier, split)
+    baseline = score_split(baseline_run.load_model().classifier, split)
     independent = np.unique(split.groups, return_index=True)[1]
     gained, lost, p_value = compute_mcnemar_p_value(
         scores.is_correct[independent], baseline.is_correct[independent]
@@ -109,20 +99,15 @@ def build_report(
     leak_mask: np.ndarray,
     data_description: list[str],
     metric_name: str = "Test accuracy",
-    split_scores: SplitScores | None = None,
+    scores: Scores | None = None,
 ) -> RunReport:
     """Return the report of the run's `model` on `split`.
 
     Args:
         leak_mask: Marks the samples that `model` has trained on.
-        split_scores: The result of `score_split`, if the caller already has it.
+        scores: The result of `score_split`, if the caller already has it.
     """
-    scores, errors = split_scores or score_split(model.classifier, split)
-    if errors:
-        listing = format_truncated_list(errors.values(), 5, "; ")
-        data_description = [*data_description, f"Left out, since they cannot be read: {listing}."]
-        readable_indices = np.delete(np.arange(len(split)), list(errors))
-        split, leak_mask = split.take(readable_indices), leak_mask[readable_indices]
+    scores = scores or score_split(model.classifier, split)
     class_names, settings = run.class_names, run.settings
     indices = scores.get_misclassified_indices(MAX_MISCLASSIFICATIONS)
     misclassifications = [

@@ -11,16 +11,17 @@ import keras
 
 from keras_selectaugment.analysis.audit import audit_data, compute_features
 from keras_selectaugment.analysis.report_page import RunReport
+from keras_selectaugment.analysis.scores import Scores
 from keras_selectaugment.data import Data
 from keras_selectaugment.data.outputs import check_outside
 from keras_selectaugment.runs import evaluation, figures, plan
 from keras_selectaugment.runs.callbacks import EpochLogger
 from keras_selectaugment.runs.device import describe_device
 from keras_selectaugment.runs.directory.run import Run
+from keras_selectaugment.runs.execution import Callbacks, get_baseline_settings, train_model
 from keras_selectaugment.runs.exporting.artifact import save_export_samples, save_run_saved_model
 from keras_selectaugment.runs.recipes import resolve_settings
 from keras_selectaugment.runs.settings import RATIO_POOL_SELECTORS
-from keras_selectaugment.runs.training import Callbacks, get_baseline_settings, train_model
 
 Log = Callable[[str], object]
 
@@ -52,12 +53,12 @@ def _write_outputs(run: Run, model: keras.Model, data: Data, log: Log) -> None:
 
 
 def write_report(
-    run: Run, model: keras.Model, data: Data, test_scores: evaluation.SplitScores | None = None
+    run: Run, model: keras.Model, data: Data, test_scores: Scores | None = None
 ) -> tuple[RunReport, Path]:
     """Write the report on the test data, and return it with its path."""
     leak_mask = data.get_leak_mask("test")
     report = evaluation.build_report(
-        run, model, data.test, leak_mask, data.describe(), split_scores=test_scores
+        run, model, data.test, leak_mask, data.describe(), scores=test_scores
     )
     return report, evaluation.save_report(report, run.report_path)
 
@@ -111,7 +112,7 @@ def train(
             log(describe_device())
             log(plan.describe_plan(settings, dataset))
         callbacks = [EpochLogger(log), *callbacks]
-        test_scores: list[evaluation.SplitScores] = []
+        test_scores: list[Scores] = []
         train_model(
             settings, run, dataset, callbacks, tensorboard=True, on_test_scores=test_scores.append
         )

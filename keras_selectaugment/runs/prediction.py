@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 from keras_selectaugment.data import file_listing
 from keras_selectaugment.data.decoding import UnreadableImageError, map_in_threads
-from keras_selectaugment.data.spreadsheets import escape_cell
+from keras_selectaugment.data.outputs import escape_cell
 from keras_selectaugment.runs.directory.run import Run
 
 PathLike = str | os.PathLike[str]
@@ -31,19 +31,12 @@ class Prediction(NamedTuple):
     error: str | None = None
 
 
-def predict_logits(
-    classifier: keras.Model, images: Iterable[np.ndarray | UnreadableImageError]
-) -> Iterator[tuple[list[UnreadableImageError | None], np.ndarray]]:
-    """Yield for each batch every image's error or `None`, and the logits of the readable images."""
+def predict_logits(classifier: keras.Model, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield the logits of `images`, in batches."""
     pixel_count = np.prod(classifier.input_shape[1:3])
     batch_size = int(np.clip(MAX_BATCH_PIXELS // pixel_count, 1, MAX_BATCH_SIZE))
     for batch in itertools.batched(images, batch_size):
-        errors = [image if isinstance(image, UnreadableImageError) else None for image in batch]
-        readable = [image for image, error in zip(batch, errors, strict=True) if error is None]
-        logits = np.empty((0, classifier.output_shape[-1]), "float32")
-        if readable:
-            logits = classifier.predict_on_batch(np.array(readable, "float32"))
-        yield errors, logits
+        yield classifier.predict_on_batch(np.array(batch, "float32"))
 
 
 def _list_images(paths: Iterable[PathLike]) -> Iterator[Path]:
@@ -94,16 +87,16 @@ class Predictor:
 
     def _predict_files(self, files: Iterator[Path], top_k: int | None) -> Iterator[Prediction]:
         files, prefetched_files = itertools.tee(files)
-        images = map_in_threads(self.reading.pixels, prefetched_files)
-        for errors, logits in predict_logits(self.classifier, images):
-            distributions = iter(softmax(np.asarray(logits, "float64"), axis=1))
-            for error, file in zip(errors, files, strict=False):
-                if error:
-                    yield Prediction(file, None, None, str(error))
-                    continue
-                probabilities = next(distributions)
-                for index in np.argsort(-probabilities, kind="stable")[:top_k]:
-                    yield Prediction(file, self.class_names[index], float(probabilities[index]))
+        images, prefetched = itertools.tee(map_in_threads(self.reading.pixels, prefetched_files))
+        readable = (image for image in prefetched if isinstance(image, np.ndarray))
+        logits = itertools.chain.from_iterable(predict_logits(self.classifier, readable))
+        for file, image in zip(files, images, strict=True):
+            if isinstance(image, UnreadableImageError):
+                yield Prediction(file, None, None, str(image))
+                continue
+            probabilities = softmax(np.asarray(next(logits), "float64"))
+            for index in np.argsort(-probabilities, kind="stable")[:top_k]:
+                yield Prediction(file, self.class_names[index], float(probabilities[index]))
 
 
 def write_predictions(predictions: Iterable[Prediction], file: IO[str]) -> None:

@@ -1,11 +1,13 @@
 """Everything that determines a run's result."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from keras_selectaugment import selectors
 from keras_selectaugment.augment import NAMED
+from keras_selectaugment.data.decoding import RESIZE_MODES
+from keras_selectaugment.data.sources import DirectoryLayout
 from keras_selectaugment.networks import dinov2
 
 NETWORKS = "small-cnn, wrn-DEPTH-WIDTH, shake-shake-WIDTH or resnet-DEPTH"
@@ -20,13 +22,10 @@ NO_POLICY: dict[str, Any] = {
     "freeze_policy": False,
 }
 AUTOAUGMENT_OPTIONS = ("autoaugment_policy", "cutout_after_policy", "sub_policies", "randomize")
-LAYOUT_OPTIONS = (
-    *("labels", "label_column", "file_column", "group_column"),
-    *("class_level", "group_by_directory"),
-)
+LAYOUT_OPTIONS = tuple(field.name for field in fields(DirectoryLayout))
 
 _CHOICES = {
-    "resize": ("crop", "pad", "squash"),
+    "resize": RESIZE_MODES,
     "optimizer": ("sgd", "nesterov", "adam", "adamw", "lamb"),
     "precision": ("float32", "mixed_float16", "mixed_bfloat16"),
     "randomize": (None, "levels", "all"),

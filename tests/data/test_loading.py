@@ -13,8 +13,7 @@ from data.inputs import (
 )
 from PIL import Image
 
-from keras_selectaugment.data import load_data, load_evaluation_data
-from keras_selectaugment.data import splits as splits_module
+from keras_selectaugment.data import blobs, load_data, load_evaluation_data
 from keras_selectaugment.data.duplicates import find_matches
 
 NAMES = np.array(["rows", "columns", "checks"])
@@ -51,20 +50,34 @@ def test_a_corrupt_image_is_named(name, tmp_path):
         load_data(tmp_path)
 
 
-def test_files_beyond_the_cache_are_decoded_per_batch(tmp_path, monkeypatch):
-    loaded = load_data(write_tree(tmp_path))
-    monkeypatch.setattr(splits_module, "MAX_CACHE_BYTES", 0)
-    streamed = load_data(tmp_path)
-    indices = np.array([5, 0, 11])
-    for path in set(streamed.train.items) - set(streamed.train.items[indices]):
+@pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
+def test_files_beyond_the_memory_cache_are_decoded_once(resize, tmp_path, monkeypatch):
+    expected = load_data(write_tree(tmp_path), (9, 14), resize=resize)
+    monkeypatch.setattr(blobs, "MAX_MEMORY_BYTES", 4 * 9 * 14 * 3)
+    data = load_data(tmp_path, (9, 14), resize=resize)
+    for path in list(tmp_path.glob("*/*")):
         path.unlink()
+    for name, split in data.splits.items():
+        np.testing.assert_equal(split.arrays(), expected.splits[name].arrays())
+    assert not data.notes
+
+
+def test_files_beyond_the_disk_cache_are_decoded_per_batch_with_a_note(tmp_path, monkeypatch):
+    expected = load_data(write_tree(tmp_path))
+    monkeypatch.setattr(blobs, "MAX_MEMORY_BYTES", 0)
+    monkeypatch.setattr(blobs, "MAX_DISK_FRACTION", 0)
+    data = load_data(tmp_path)
+    assert "30 images are decoded again in every epoch" in data.notes[0]
+    data.train.items[0].unlink()
     np.testing.assert_equal(
-        streamed.train.take(indices).arrays(), loaded.train.take(indices).arrays()
+        data.train.take([5, 11]).arrays(), expected.train.take([5, 11]).arrays()
     )
+    with pytest.raises(ValueError, match=data.train.names[0]):
+        data.train.arrays()
 
 
 def test_fingerprint_covers_uncached_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(splits_module, "MAX_CACHE_BYTES", 0)
+    monkeypatch.setattr(blobs, "MAX_MEMORY_BYTES", 0)
     before = load_data(write_tree(tmp_path, splits={"train": 100}))
     unsampled = set(before.train.names) - set(before.train.sample(256).names)
     write_file(tmp_path / min(unsampled, default=before.train.names[0]), make_image(10**6))
@@ -73,7 +86,7 @@ def test_fingerprint_covers_uncached_images(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("cache_bytes", [0, 2**30])
 def test_a_corrupt_test_image_is_named_and_left_out(cache_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(splits_module, "MAX_CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr(blobs, "MAX_MEMORY_BYTES", cache_bytes)
     cut = write_tree(tmp_path, "{split}/{name}/{i}.png", SPLITS) / "test/bus/1.png"
     cut.write_bytes(cut.read_bytes()[:400])
     data = load_data(tmp_path)
@@ -83,7 +96,7 @@ def test_a_corrupt_test_image_is_named_and_left_out(cache_bytes, tmp_path, monke
 
 @pytest.mark.parametrize("cache_bytes", [0, 2**30])
 def test_duplicates_in_any_format_never_cross_a_split(cache_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(splits_module, "MAX_CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr(blobs, "MAX_MEMORY_BYTES", cache_bytes)
     for path in list(write_tree(tmp_path).glob("*/*")):
         write_file(path.parent / "more" / f"{path.stem}.bmp", Image.open(path))
     splits = load_data(tmp_path).splits.values()

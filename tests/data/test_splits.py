@@ -13,7 +13,9 @@ from keras_selectaugment.data.splits import hold_out
 def build_indexed_split(labels):
     indices = np.arange(len(labels))
     images = indices.astype("uint8").reshape(-1, 1, 1, 1)
-    return Split(images, np.array(labels), DecodeConfig((1, 1, 1)), indices, indices)
+    return Split(
+        images, np.array(labels), DecodeConfig((1, 1, 1)), indices, indices, groups=indices
+    )
 
 
 @given(st.lists(st.integers(1, 40), min_size=2, max_size=6), st.floats(0, 1), st.integers(0, 99))

@@ -5,8 +5,8 @@ import pytest
 from fakes import save_arrays, train_run
 
 from keras_selectaugment.runs import Run
+from keras_selectaugment.runs.execution import get_baseline_settings
 from keras_selectaugment.runs.settings import Settings
-from keras_selectaugment.runs.training import get_baseline_settings
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from fakes import Interrupt, make_data, train_run
 
 from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.runs import Run
-from keras_selectaugment.runs.linear_probe import fit_linear_probe
+from keras_selectaugment.runs.execution import get_baseline_settings, train_model
+from keras_selectaugment.runs.linear_head import fit_linear_head
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.settings import Settings
-from keras_selectaugment.runs.training import get_baseline_settings, train_model
 
 
 class ScaleKernel(keras.callbacks.Callback):
@@ -91,7 +91,7 @@ def test_added_epochs_replace_the_model_only_if_it_improves(finished_run, monkey
     assert (run.is_finished, run.model_path.read_bytes()) == (True, second_model)
 
 
-def test_linear_probe_is_kept_and_calibrated_if_fine_tuning_is_worse(settings, tmp_path):
+def test_linear_head_is_kept_and_calibrated_if_fine_tuning_is_worse(settings, tmp_path):
     settings = replace(get_baseline_settings(settings), head_first=True, calibrate=True, epochs=1)
     run = train_run(settings, tmp_path / "run", callbacks=[ScaleKernel(0)])
     images, labels = load_run_data(settings).validation.arrays()
@@ -102,7 +102,7 @@ def test_linear_probe_is_kept_and_calibrated_if_fine_tuning_is_worse(settings, t
     assert probabilities.max(axis=1).mean() == pytest.approx(target, abs=0.03)
 
 
-def test_full_disk_or_deleted_test_image_loses_no_training(finished_run, monkeypatch):
+def test_full_disk_loses_no_training(finished_run, monkeypatch):
     def raise_disk_full(*_):
         raise OSError(28, "No space left on device")
 
@@ -113,14 +113,8 @@ def test_full_disk_or_deleted_test_image_loses_no_training(finished_run, monkeyp
         patch.setattr(SelectAugment, "save", raise_disk_full)
         with pytest.raises(OSError, match=r"could not be written.*No space"):
             train_run(run.settings, run.path)
-    data = load_run_data(run.settings)
-    assert data.fingerprint
-    items = np.array([*data.test.items[:-1], None], object)
-    items[-1] = run.path / "deleted.png"
-    vars(data)["test"] = replace(data.test, items=items)
-    with pytest.warns(UserWarning, match=r"deleted\.png"):
-        train_model(run.settings, run, data, watch=False)
-    assert (run.result["seconds"], run.result["test_rows"]) == (expected["seconds"], 9)
+    train_run(run.settings, run.path)
+    assert run.result == expected
 
 
 @pytest.mark.slow
@@ -139,14 +133,17 @@ def build_linear_classifier(data):
 
 
 @pytest.mark.parametrize("classes", [[0, 1], [1, 2, 4]])
-def test_initial_head_and_probe_separate_separable_features(classes):
+def test_initial_and_best_head_separate_separable_features(classes):
     labels = np.array(classes * 20)
     images = 200 * np.eye(5, dtype="uint8")[labels][:, None, None]
     classifier = build_linear_classifier(data := make_data(images, labels, max(classes) + 1))
-    probe_weights = fit_linear_probe(classifier, data, Settings("-", batch_size=10))
-    for weights in (classifier.get_weights(), probe_weights):
+    best_weights, logits = fit_linear_head(
+        classifier, data, data.validation, Settings("-", batch_size=10)
+    )
+    for weights in (classifier.get_weights(), best_weights):
         classifier.set_weights(weights)
         np.testing.assert_array_equal(np.argmax(classifier(images.astype("float32")), 1), labels)
+    np.testing.assert_allclose(logits, classifier(images.astype("float32")), atol=1e-4)
 
 
 def test_balanced_classes_give_a_rare_class_recall(tmp_path):

@@ -8,6 +8,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
 from keras_selectaugment.analysis.linear import fit_linear_classifier
+from keras_selectaugment.analysis.scores import compute_balanced_weights
 from keras_selectaugment.data import Data
 from keras_selectaugment.data.splits import split_stratified
 from keras_selectaugment.networks import dinov2
@@ -76,7 +77,7 @@ def _fit_folds(
         indices = np.flatnonzero((folds == fold) & is_scored & (counts[labels] > 0))
         if np.count_nonzero(counts) > 1 and len(indices):
             # Without class weights, every sample of a rare class would be suspected.
-            weights = counts[counts > 0].mean() / counts[labels[fit_indices]]
+            weights = compute_balanced_weights(labels[fit_indices])
             kernel, bias = fit_linear_classifier(
                 features[fit_indices], labels[fit_indices], class_count, L2_PENALTY, weights
             )

@@ -13,8 +13,7 @@ from keras_selectaugment.analysis.audit import findings
 from keras_selectaugment.analysis.audit.findings import Finding
 from keras_selectaugment.analysis.pages import render_page, render_pixels
 from keras_selectaugment.data import Data
-from keras_selectaugment.data.outputs import save_output
-from keras_selectaugment.data.spreadsheets import escape_cell
+from keras_selectaugment.data.outputs import escape_cell, save_output
 
 COLUMNS = ("file", "split", "label", "finding", "detail")
 MAX_FINDINGS_PER_SECTION = 48

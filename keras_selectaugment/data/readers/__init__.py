@@ -7,14 +7,15 @@ from keras_selectaugment.data.decoding import DecodeConfig
 from keras_selectaugment.data.readers import npz
 from keras_selectaugment.data.sources import (
     UNLABELLED,
-    Layout,
-    Listing,
+    DirectoryLayout,
     Source,
     format_truncated_list,
 )
 
 
-def _call_reader(source: str, layout: Layout, decode_config: DecodeConfig | None) -> Source:
+def _call_reader(
+    source: str, layout: DirectoryLayout, decode_config: DecodeConfig | None
+) -> Source:
     # pandas, pyarrow and tensorflow-datasets are slow to import, so their readers load on demand.
     path = Path(source).expanduser()
     is_tfds_name = re.fullmatch(r"\w[\w/:.*=,-]*", source) and path.suffix not in (
@@ -36,14 +37,17 @@ def _call_reader(source: str, layout: Layout, decode_config: DecodeConfig | None
     return read_tfds(str(path) if path.exists() else source)
 
 
-def read_source(source: str, layout: Layout, decode_config: DecodeConfig | None = None) -> Source:
+def read_source(
+    source: str, layout: DirectoryLayout, decode_config: DecodeConfig | None = None
+) -> Source:
     """List the labelled samples of `source`. Arrays are rescaled as `decode_config` states."""
     contents = _call_reader(source, layout, decode_config)
-    for name, listing in list(contents.splits.items()):
-        if not (is_labelled := listing.labels != UNLABELLED).all():
-            names = format_truncated_list(listing.names[~is_labelled])
-            contents.notes.append(f"Left out, since they have no label: {names}.")
-            contents.splits[name] = Listing(*(column[is_labelled] for column in listing))
-        if not is_labelled.any():
-            del contents.splits[name]
+    listing = contents.listing
+    is_labelled = listing.labels != UNLABELLED
+    for split_name in dict.fromkeys(listing.split_names[~is_labelled]):
+        names = listing.names[~is_labelled & (listing.split_names == split_name)]
+        contents.notes.append(
+            f"Left out, since they have no label: {format_truncated_list(names)}."
+        )
+    contents.listing = listing.take(is_labelled)
     return contents

@@ -7,7 +7,12 @@ from pathlib import Path
 
 from keras_selectaugment.data.readers.classes import UNLABELLED_NAME
 from keras_selectaugment.data.readers.split_names import describe_pooled_splits, parse_split_name
-from keras_selectaugment.data.sources import Layout, Sample, format_truncated_list, normalize_name
+from keras_selectaugment.data.sources import (
+    DirectoryLayout,
+    Sample,
+    format_truncated_list,
+    normalize_name,
+)
 
 type Ancestors = dict[Path, tuple[Path, ...]]
 """For each directory with images, its ancestors whose meaning is still open, outermost first."""
@@ -159,7 +164,11 @@ def _check_empty_classes(
 
 
 def read_class_directories(
-    root: Path, images: list[Path], other_files: list[Path], layout: Layout, notes: list[str]
+    root: Path,
+    images: list[Path],
+    other_files: list[Path],
+    layout: DirectoryLayout,
+    notes: list[str],
 ) -> list[Sample]:
     """Return a sample for each of the `images` that is in a class directory."""
     directories = {image.parent for image in images}

@@ -12,7 +12,7 @@ from keras_selectaugment.data.readers import class_directories, parquet
 from keras_selectaugment.data.readers.classes import clean_labels, encode_labels
 from keras_selectaugment.data.readers.exports import read_table
 from keras_selectaugment.data.readers.image_index import ImageIndex
-from keras_selectaugment.data.readers.plain_table import Table, UnrelatedTableError
+from keras_selectaugment.data.readers.plain_table import LabelTable, UnrelatedTableError
 from keras_selectaugment.data.readers.split_names import (
     describe_pooled_splits,
     infer_split,
@@ -20,7 +20,7 @@ from keras_selectaugment.data.readers.split_names import (
 )
 from keras_selectaugment.data.readers.table_files import TABLE_SUFFIXES
 from keras_selectaugment.data.sources import (
-    Layout,
+    DirectoryLayout,
     Listing,
     Sample,
     Source,
@@ -51,8 +51,8 @@ def _select_given_tables(labels: Path, paths: list[Path], index: ImageIndex) -> 
 
 
 def _read_tables(
-    index: ImageIndex, other_files: list[Path], layout: Layout
-) -> tuple[list[Table], dict[Path, ValueError]]:
+    index: ImageIndex, other_files: list[Path], layout: DirectoryLayout
+) -> tuple[list[LabelTable], dict[Path, ValueError]]:
     """Return the tables that name the images, and why the others cannot be used."""
     paths = [
         path
@@ -76,7 +76,11 @@ def _read_tables(
 
 
 def _read_table_samples(
-    table: Table, index: ImageIndex, layout: Layout, default_split: str | None, has_labels: bool
+    table: LabelTable,
+    index: ImageIndex,
+    layout: DirectoryLayout,
+    default_split: str | None,
+    has_labels: bool,
 ) -> tuple[list[Sample], str]:
     """Return the samples of `table`, whose image may be None, and a description of its columns."""
     labels, label_columns = pd.Series("", table.cells.index), list[str]()
@@ -105,7 +109,11 @@ def _read_table_samples(
 
 
 def _join_tables(
-    tables: list[Table], index: ImageIndex, layout: Layout, has_labels: bool, notes: list[str]
+    tables: list[LabelTable],
+    index: ImageIndex,
+    layout: DirectoryLayout,
+    has_labels: bool,
+    notes: list[str],
 ) -> tuple[list[Sample], str]:
     """Return the samples of all `tables` whose image exists, and a description."""
     samples, paths = [], defaultdict(list)
@@ -157,7 +165,7 @@ def _complete_table_samples(
     return list(unique.values())
 
 
-def _select_label_tables(tables: list[Table], layout: Layout) -> list[Table]:
+def _select_label_tables(tables: list[LabelTable], layout: DirectoryLayout) -> list[LabelTable]:
     """Return the tables with labels: one, or one for each split or directory."""
     column = (layout.label_column or "").split(",")[0]
     tables = (
@@ -212,7 +220,11 @@ def _merge_labels(
 
 
 def _apply_tables(
-    samples: list[Sample], tables: list[Table], index: ImageIndex, layout: Layout, notes: list[str]
+    samples: list[Sample],
+    tables: list[LabelTable],
+    index: ImageIndex,
+    layout: DirectoryLayout,
+    notes: list[str],
 ) -> tuple[list[Sample], str]:
     """Return the `samples` of class directories completed by `tables`, and a description."""
     description = "class directories"
@@ -247,7 +259,7 @@ def _apply_tables(
 
 
 def _read_samples(
-    index: ImageIndex, other_files: list[Path], layout: Layout, notes: list[str]
+    index: ImageIndex, other_files: list[Path], layout: DirectoryLayout, notes: list[str]
 ) -> tuple[list[Sample], str, bool]:
     """Return the samples, a description, and whether the class names are from tables."""
     tables, errors = _read_tables(index, other_files, layout)
@@ -280,7 +292,7 @@ def _read_samples(
     return *_apply_tables(samples, tables, index, layout, notes), False
 
 
-def read_directory(root: Path, layout: Layout) -> Source:
+def read_directory(root: Path, layout: DirectoryLayout) -> Source:
     """Read the directory `root`, or a single Parquet file."""
     root, files = (root.parent, [root]) if root.is_file() else (root, file_listing.list_files(root))
     # This order does not depend on the file system, on Unicode normalization or on case.
@@ -310,11 +322,9 @@ def read_directory(root: Path, layout: Layout) -> Source:
         np.array(labels), None if from_table else sorted(set(labels))
     )
     names = np.array([normalize_name(path.relative_to(root).as_posix()) for path in paths])
-    columns = np.array(paths, object), indices, names, np.array(groups, object)
-    listings = {
-        split: Listing(*(column[np.array(splits) == split] for column in columns))
-        for split in dict.fromkeys(splits)
-    }
+    listing = Listing(
+        np.array(paths, object), indices, names, np.array(groups, object), np.array(splits)
+    )
     for reason, excluded in (
         ("have no class", sorted(set(images) - set(paths))),
         ("are not images", [p for p in other_files if p.suffix.lower() not in TABLE_SUFFIXES]),
@@ -326,4 +336,4 @@ def read_directory(root: Path, layout: Layout) -> Source:
     if group_names := sorted(set(groups) - {""}):
         examples = format_truncated_list(group_names, 3)
         description += f" No held-out split divides any of {len(group_names):,} groups: {examples}."
-    return Source(listings, class_names, 3, description, notes)
+    return Source(listing, class_names, 3, description, notes)

@@ -1,4 +1,4 @@
-"""The label files of Label Studio, Roboflow, Vertex AI and Hugging Face, each read as a `Table`."""
+"""The label files of Label Studio, Roboflow, Vertex AI and Hugging Face, read as label tables."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,11 @@ import pandas as pd
 
 from keras_selectaugment.data.readers import table_files
 from keras_selectaugment.data.readers.image_index import ImageIndex
-from keras_selectaugment.data.readers.plain_table import Table, UnrelatedTableError, apply_header
+from keras_selectaugment.data.readers.plain_table import (
+    LabelTable,
+    UnrelatedTableError,
+    apply_header,
+)
 
 type Record = dict[str, Any]
 
@@ -22,7 +26,7 @@ _LABEL_STUDIO_COLUMNS = [
 _VERTEX_SPLIT_KEY = "aiplatform.googleapis.com/ml_use"
 
 
-def _read_label_studio_tasks(path: Path, tasks: list[Record]) -> Table:
+def _read_label_studio_tasks(path: Path, tasks: list[Record]) -> LabelTable:
     """Read the JSON export. Each annotation that is not cancelled becomes a line."""
     records, label_columns = [], {}
     for task in tasks:
@@ -38,22 +42,24 @@ def _read_label_studio_tasks(path: Path, tasks: list[Record]) -> Table:
             "with the Image Classification template."
         )
     cells = table_files.build_frame(path, records)
-    return Table(path, "Label Studio", cells, label_columns=list(label_columns))
+    return LabelTable(path, "Label Studio", cells, label_columns=list(label_columns))
 
 
-def _read_label_studio_table(path: Path, cells: pd.DataFrame) -> Table:
+def _read_label_studio_table(path: Path, cells: pd.DataFrame) -> LabelTable:
     """Read the CSV or JSON-MIN export. Its `id` numbers the tasks, not the files."""
-    return Table(path, "Label Studio", cells.drop(columns=_LABEL_STUDIO_COLUMNS, errors="ignore"))
+    return LabelTable(
+        path, "Label Studio", cells.drop(columns=_LABEL_STUDIO_COLUMNS, errors="ignore")
+    )
 
 
-def _read_roboflow(path: Path, cells: pd.DataFrame) -> Table:
+def _read_roboflow(path: Path, cells: pd.DataFrame) -> LabelTable:
     """Read `_classes.csv`: the file name, then a one-hot column for each class."""
-    return Table(path, "Roboflow", cells, cells.columns[0], list(cells.columns[1:]))
+    return LabelTable(path, "Roboflow", cells, cells.columns[0], list(cells.columns[1:]))
 
 
-def _build_vertex_table(path: Path, records: list[Record], lines: Any = None) -> Table:
+def _build_vertex_table(path: Path, records: list[Record], lines: Any = None) -> LabelTable:
     cells = table_files.build_frame(path, records)
-    table = Table(path, "Vertex AI", cells if lines is None else cells.set_axis(lines), "uri")
+    table = LabelTable(path, "Vertex AI", cells if lines is None else cells.set_axis(lines), "uri")
     is_unassigned = table.cells["ml_use"].map(lambda cell: cell.lower() in ("", "unassigned"))
     table.cells.loc[is_unassigned, "ml_use"] = "" if is_unassigned.all() else "training"
     if is_unassigned.any() and not is_unassigned.all():
@@ -61,7 +67,7 @@ def _build_vertex_table(path: Path, records: list[Record], lines: Any = None) ->
     return table
 
 
-def _read_vertex_csv(path: Path, cells: pd.DataFrame) -> Table:
+def _read_vertex_csv(path: Path, cells: pd.DataFrame) -> LabelTable:
     """Read lines of `[ML_USE,]gs://uri[,label...]`, which have no header."""
     records = []
     for row in cells.to_numpy().tolist():
@@ -70,7 +76,7 @@ def _read_vertex_csv(path: Path, cells: pd.DataFrame) -> Table:
     return _build_vertex_table(path, records, cells.index)
 
 
-def _read_vertex_json(path: Path, items: list[Record]) -> Table:
+def _read_vertex_json(path: Path, items: list[Record]) -> LabelTable:
     records = []
     for item in items:
         annotations = item.get("classificationAnnotations") or [
@@ -82,7 +88,7 @@ def _read_vertex_json(path: Path, items: list[Record]) -> Table:
     return _build_vertex_table(path, records)
 
 
-def _read_named_columns(path: Path, cells: pd.DataFrame) -> Table:
+def _read_named_columns(path: Path, cells: pd.DataFrame) -> LabelTable:
     if {"annotation_id", "annotator"} <= set(cells):
         return _read_label_studio_table(path, cells)
     if {"xmin", "ymin"} <= set(cells):
@@ -90,8 +96,8 @@ def _read_named_columns(path: Path, cells: pd.DataFrame) -> Table:
     if path.name == "_classes.csv":
         return _read_roboflow(path, cells)
     if path.stem == "metadata" and "file_name" in cells:
-        return Table(path, "Hugging Face", cells, "file_name")
-    return Table(path, "table", cells)
+        return LabelTable(path, "Hugging Face", cells, "file_name")
+    return LabelTable(path, "table", cells)
 
 
 def _build_detection_error(path: Path) -> ValueError:
@@ -101,7 +107,7 @@ def _build_detection_error(path: Path) -> ValueError:
     )
 
 
-def _read_records(path: Path, records: Any) -> Table:
+def _read_records(path: Path, records: Any) -> LabelTable:
     if isinstance(records, dict) and {"images", "annotations"} <= records.keys():
         raise _build_detection_error(path)
     if not (records and isinstance(records, list) and all(isinstance(r, dict) for r in records)):
@@ -118,7 +124,7 @@ def _read_records(path: Path, records: Any) -> Table:
     return _read_named_columns(path, table_files.build_frame(path, records))
 
 
-def _select_reader(path: Path, index: ImageIndex) -> Table:
+def _select_reader(path: Path, index: ImageIndex) -> LabelTable:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods"):
         raise ValueError(f"{path} is a spreadsheet. Save it as CSV UTF-8.")
@@ -134,7 +140,7 @@ def _select_reader(path: Path, index: ImageIndex) -> Table:
     return _read_named_columns(path, apply_header(cells, index, path))
 
 
-def read_table(path: Path, index: ImageIndex, file_column: str | None) -> Table:
+def read_table(path: Path, index: ImageIndex, file_column: str | None) -> LabelTable:
     """Read the label file `path` in its format, and find its column of file names."""
     table = _select_reader(path, index)
     table.select_file_column(index, file_column)

@@ -132,15 +132,17 @@ def read_npz(path: Path, decode_config: DecodeConfig | None = None) -> Source:
     if "class_names" in arrays:
         class_names = to_single_labels(arrays["class_names"].ravel()).astype(str).tolist()
     labels, class_names = encode_labels(np.concatenate(y), class_names)
-    parts = np.split(labels, np.cumsum([len(part) for part in y])[:-1])
-    listings = {}
-    for (split, keys), part in zip(splits.items(), parts, strict=True):
-        names = np.array([f"{keys['x']}[{index}]" for index in range(len(part))])
-        groups = arrays[keys["groups"]].astype(str) if "groups" in keys else np.full(len(part), "")
-        listings[split] = Listing(x[keys["x"]], part, names, groups)
+    items = np.fromiter((image for images in x.values() for image in images), object)
+    names = np.array([f"{key}[{index}]" for key in x for index in range(len(x[key]))])
+    groups = [
+        arrays[keys["groups"]].astype(str) if "groups" in keys else np.full(len(part), "")
+        for keys, part in zip(splits.values(), y, strict=True)
+    ]
+    split_names = np.repeat(list(splits), list(map(len, y)))
+    listing = Listing(items, labels, names, np.concatenate(groups), split_names)
     used_keys = ", ".join(key for keys in splits.values() for key in keys.values())
     notes = [f"These keys are not read: {format_truncated_list(unused_keys)}."] * bool(unused_keys)
     value_ranges = {kind: value_range} if is_high_depth else {}
     return Source(
-        listings, class_names, shape[-1], f"Read from the arrays {used_keys}.", notes, value_ranges
+        listing, class_names, shape[-1], f"Read from the arrays {used_keys}.", notes, value_ranges
     )

@@ -1,55 +1,19 @@
 """Hugging Face's Parquet files of encoded images, such as `data/train-00000-of-00001.parquet`."""
 
-import io
 import json
-import tempfile
-import threading
-import weakref
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
+from keras_selectaugment.data.blobs import Blob, BlobStore
 from keras_selectaugment.data.readers.classes import clean_labels, encode_labels
-from keras_selectaugment.data.readers.plain_table import Table
+from keras_selectaugment.data.readers.plain_table import LabelTable
 from keras_selectaugment.data.readers.split_names import describe_pooled_splits, infer_split
 from keras_selectaugment.data.readers.table_files import build_frame
-from keras_selectaugment.data.sources import Layout, Listing, Source, format_truncated_list
-
-
-class _BlobStore:
-    """A temporary file of encoded images. Parquet itself is read only by whole row groups."""
-
-    def __init__(self) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def append_blob(self, name: str, blob: bytes) -> "_Blob":
-        offset = self._file.seek(0, io.SEEK_END)
-        return _Blob(self, name, offset, self._file.write(blob))
-
-    def read_bytes(self, offset: int, length: int) -> bytes:
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(length)
-
-
-@dataclass(frozen=True, slots=True)
-class _Blob:
-    store: _BlobStore
-    name: str
-    offset: int
-    length: int
-
-    def open(self, mode: str) -> IO[bytes]:
-        return io.BytesIO(self.store.read_bytes(self.offset, self.length))
-
-    def __str__(self) -> str:
-        return self.name
+from keras_selectaugment.data.sources import DirectoryLayout, Listing, Source, format_truncated_list
 
 
 def find_image_columns(path: Path) -> list[str]:
@@ -63,20 +27,20 @@ def find_image_columns(path: Path) -> list[str]:
 
 
 def _read_file(
-    path: Path, name: str, store: _BlobStore, layout: Layout
+    path: Path, name: str, store: BlobStore, layout: DirectoryLayout
 ) -> tuple[pd.DataFrame, list[str] | None]:
     """Return the samples of one file, and its class names if its labels are indices."""
     file, image_columns = pyarrow.parquet.ParquetFile(path), find_image_columns(path)
     if len(image_columns) > 1 and layout.file_column not in image_columns:
         raise ValueError(f"{path} has several images. Give --file-column, one of: {image_columns}.")
     image_column = layout.file_column if len(image_columns) > 1 else image_columns[0]
-    blobs, records = list[_Blob](), []
+    blobs, records = list[Blob](), []
     for batch in file.iter_batches(64):
         for record in batch.to_pylist():
             blob = (record[image_column] or {}).get("bytes") or b""
             blobs.append(store.append_blob(f"{name}[{len(blobs)}]", blob))
             records.append({key: record[key] for key in record if key not in image_columns})
-    table = Table(path, "Hugging Face", build_frame(path, records))
+    table = LabelTable(path, "Hugging Face", build_frame(path, records))
     labels, label_columns = table.read_labels(layout.label_column)
     samples = pd.DataFrame({"item": blobs, "label": labels, "split": None}, labels.index)
     samples["group"] = table.read_groups(layout.group_column, label_columns)[0]
@@ -87,9 +51,10 @@ def _read_file(
     return samples, feature.get("names")
 
 
-def read_parquet_images(root: Path, paths: list[Path], layout: Layout) -> Source:
+def read_parquet_images(root: Path, paths: list[Path], layout: DirectoryLayout) -> Source:
     """Read the Parquet files `paths`, whose names relative to `root` state their splits."""
-    store, frames, notes = _BlobStore(), [], list[str]()
+    # Parquet is read only by whole row groups, so the images are copied for random access.
+    store, frames, notes = BlobStore(), [], list[str]()
     names = [path.relative_to(root).as_posix() for path in paths]
     splits, class_names = dict[str, str | None](), None
     for path, name in zip(paths, names, strict=True):
@@ -108,15 +73,8 @@ def read_parquet_images(root: Path, paths: list[Path], layout: Layout) -> Source
     if class_names:
         labels = np.where(labels == "", "-1", labels).astype(int)
     labels, class_names = encode_labels(labels, class_names)
-    columns = (
-        samples["item"].to_numpy(),
-        labels,
-        np.array(list(map(str, samples["item"]))),
-        np.array(samples["group"].tolist()),
-    )
-    listings = {
-        split: Listing(*(column[samples["split"] == split] for column in columns))
-        for split in samples["split"].unique()
-    }
+    items, groups, split_names = (samples[key].tolist() for key in ("item", "group", "split"))
+    item_names = np.array(list(map(str, items)))
+    listing = Listing(np.array(items), labels, item_names, np.array(groups), np.array(split_names))
     description = f"Read as Hugging Face Parquet files: {format_truncated_list(names)}."
-    return Source(listings, class_names, 3, description, notes + describe_pooled_splits(splits))
+    return Source(listing, class_names, 3, description, notes + describe_pooled_splits(splits))

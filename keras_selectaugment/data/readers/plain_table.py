@@ -112,7 +112,7 @@ def apply_header(cells: pd.DataFrame, index: ImageIndex, path: Path) -> pd.DataF
 
 
 @dataclass(eq=False)
-class Table:
+class LabelTable:
     """The lines of one table that describe images.
 
     Attributes:

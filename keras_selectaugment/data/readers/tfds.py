@@ -4,17 +4,16 @@ Its own `tf.data` pipeline can only shuffle within a buffer, and cannot start at
 """
 
 import importlib.util
-import io
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from keras_selectaugment.backend import private
-from keras_selectaugment.data.sources import Listing, Source, format_truncated_list
+from keras_selectaugment.data.blobs import Blob
+from keras_selectaugment.data.sources import SPLIT_NAMES, Listing, Source, format_truncated_list
 
 try:
     import tensorflow_datasets as tfds
@@ -28,22 +27,12 @@ except ImportError as error:
 private.disable_tfds_cloud_storage(tfds)
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    split: str
-    index: int
-    read: Callable[[], bytes]
-    key: str
-
-    def open(self, mode: str) -> IO[bytes]:
-        return io.BytesIO(_parse_features(self.read)[self.key].bytes_list.value[0])
-
-    def __str__(self) -> str:
-        return f"Record {self.index} of the {self.split} split"
-
-
 def _parse_features(read: Callable[[], bytes]) -> Any:
     return tf_example_pb2.Example.FromString(read()).features.feature
+
+
+def _read_image(read: Callable[[], bytes], key: str) -> bytes:
+    return _parse_features(read)[key].bytes_list.value[0]
 
 
 def _read_bytes(path: Path, start: int, length: int) -> bytes:
@@ -104,15 +93,16 @@ def read_tfds(name: str) -> Source:
     label = _find_feature_key(builder.info, tfds.features.ClassLabel, "label")
     if not builder.is_prepared():
         _prepare_dataset(builder)
-    splits = {}
-    for split in sorted({"train", "validation", "test"} & set(builder.info.splits)):
-        records = [
-            Record(split, *pair, image) for pair in enumerate(_iterate_readers(builder, split))
-        ]
-        labels = np.array([_parse_features(r.read)[label].int64_list.value[0] for r in records])
-        # ImageNet's test labels, for one, are withheld: they are -1.
-        names = np.array([f"{split}[{r.index}]" for r in records])
-        splits[split] = Listing(np.array(records, object), labels, names, np.full(len(names), ""))
+    splits, rows = sorted(set(SPLIT_NAMES) & set(builder.info.splits)), []
+    for split in splits:
+        for index, read in enumerate(_iterate_readers(builder, split)):
+            blob = Blob(f"Record {index} of the {split} split", partial(_read_image, read, image))
+            # A withheld label, such as that of ImageNet's test images, is -1.
+            class_index = _parse_features(read)[label].int64_list.value[0]
+            rows.append((blob, class_index, f"{split}[{index}]", "", split))
+    if not rows:
+        raise ValueError(f"{name} has no train, validation or test split.")
+    listing = Listing(*map(np.array, zip(*rows, strict=True)))
     features = builder.info.features
     channel_count = 1 if features[image].shape[-1] == 1 else 3
     description = (
@@ -121,4 +111,4 @@ def read_tfds(name: str) -> Source:
     notes = []
     if other_splits := sorted(set(builder.info.splits) - set(splits)):
         notes.append(f"These splits are not read: {format_truncated_list(other_splits)}.")
-    return Source(splits, features[label].names, channel_count, description, notes)
+    return Source(listing, features[label].names, channel_count, description, notes)

@@ -1,12 +1,19 @@
 """Reading and writing a run's files. Every failure is one line that names the file."""
 
 import contextlib
+import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from keras_selectaugment.files import write_atomically
+
+History = list[dict[str, float]]
+
+_REQUIRED_COLUMNS = {"epoch", "loss", "augment_ratio", "seconds", "cpu_seconds"}
 
 
 @contextlib.contextmanager
@@ -46,3 +53,22 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_history(path: Path) -> History:
+    """Read `history.csv`, also if a spreadsheet has saved it with semicolons and decimal commas."""
+    try:
+        table = pd.read_csv(path, sep=None, engine="python", dtype=str, encoding="utf-8-sig")
+        if missing := _REQUIRED_COLUMNS - set(table):
+            raise ValueError(f"the columns {sorted(missing)} are missing")
+        table = table.replace(",", ".", regex=True).astype(float).sort_values("epoch")
+        if table["epoch"].tolist() != list(range(1, len(table) + 1)):
+            raise ValueError("epochs are missing")
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path} is no longer the history that the run wrote: {error}.") from error
+    return [logs.dropna().to_dict() for _, logs in table.iterrows()]
+
+
+def write_history(path: Path, history: History) -> None:
+    with write_run_file(path) as temporary_path:
+        pd.DataFrame(history).astype({"epoch": int}).to_csv(temporary_path, index=False)

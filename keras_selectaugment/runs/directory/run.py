@@ -17,12 +17,14 @@ import numpy as np
 from keras_selectaugment.data import Data, DecodeConfig
 from keras_selectaugment.files import TEMPORARY_PREFIX
 from keras_selectaugment.runs.directory.file_io import (
+    History,
     explain_load_errors,
+    read_history,
     read_json,
+    write_history,
     write_json,
     write_run_file,
 )
-from keras_selectaugment.runs.directory.history import History, read_history, write_history
 from keras_selectaugment.runs.directory.migration import (
     FORMAT_VERSION,
     compute_fingerprint,
@@ -121,7 +123,7 @@ class Run:
 
     @property
     def training_signatures(self) -> np.ndarray | None:
-        """Of the training and validation images, for the search for near-duplicates."""
+        """The near-duplicate search's signatures of the training and validation images."""
         return np.load(self._signatures_path) if self._signatures_path.exists() else None
 
     @property
@@ -273,8 +275,7 @@ class Run:
 
     def save_checkpoint(self, model: keras.Model, history: History) -> None:
         """Store the whole training state, and remove the previous checkpoint."""
-        with write_run_file(self.path / "history.csv") as temporary_path:
-            write_history(temporary_path, history)
+        write_history(self.path / "history.csv", history)
         previous = list_epoch_files(self.checkpoint_directory)
         path = self.checkpoint_directory / f"epoch-{len(history)}.weights.h5"
         with write_run_file(path) as temporary_path:

@@ -101,7 +101,7 @@ def _measure_artifact(
     # Images of another size and aspect ratio verify the preprocessing too.
     images = [*samples, *samples[:RESIZED_SAMPLE_COUNT].repeat(2, axis=1).repeat(3, axis=2)]
     batches = predict_logits(model.classifier, map(run.decode_config.pixels, images))
-    expected = softmax(np.concatenate([logits for _, logits in batches], dtype="float64"), axis=1)
+    expected = softmax(np.concatenate(list(batches), dtype="float64"), axis=1)
     actual, durations = np.empty_like(expected), []
     for index, image in enumerate(images):
         start = time.perf_counter()

@@ -1,9 +1,8 @@
-"""From a run's settings to its stored model and result."""
+"""Executing a run: starting, resuming or extending it, then selecting and storing its model."""
 
 import gc
 import importlib.util
 import shutil
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +12,16 @@ import keras
 import numpy as np
 
 from keras_selectaugment.analysis.scores import Scores, compute_balanced_weights, fit_temperature
-from keras_selectaugment.data import Data
+from keras_selectaugment.data import Data, Split
 from keras_selectaugment.data.batches import Batches, ShuffledBatches
 from keras_selectaugment.data.outputs import check_outside
-from keras_selectaugment.data.sources import format_truncated_list
 from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.runs import builders
 from keras_selectaugment.runs.callbacks import AsyncTensorBoard, RunRecorder, StoredSelectionLog
-from keras_selectaugment.runs.directory.file_io import explain_load_errors, write_run_file
-from keras_selectaugment.runs.directory.history import History
+from keras_selectaugment.runs.directory.file_io import History, explain_load_errors, write_run_file
 from keras_selectaugment.runs.directory.run import Run, list_epoch_files
-from keras_selectaugment.runs.evaluation import SplitScores, score_split
-from keras_selectaugment.runs.linear_probe import fit_linear_probe, get_last_layer
+from keras_selectaugment.runs.evaluation import score_split
+from keras_selectaugment.runs.linear_head import fit_linear_head, get_last_layer
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.prediction import predict_logits
 from keras_selectaugment.runs.settings import NO_POLICY, Settings
@@ -38,7 +35,7 @@ MAX_VALIDATION_LOGITS = 2**23
 class Candidate(NamedTuple):
     """Classifier weights that may become the run's model, and their validation results."""
 
-    kind: str  # "probe", "earlier" or "trained"
+    kind: str  # as stored in result.json: "probe" for the linear head, "earlier" or "trained"
     weights: list[np.ndarray]
     scores: Scores
     temperature: float
@@ -66,43 +63,43 @@ def get_baseline_settings(settings: Settings) -> Settings:
     return replace(settings, selector="none", flip=False, padding=0, **NO_POLICY)
 
 
+def _sample_validation(data: Data) -> Split:
+    return data.validation.sample(MAX_VALIDATION_LOGITS // data.num_classes)
+
+
+def _build_candidate(
+    kind: str, weights: list[np.ndarray], logits: np.ndarray, labels: np.ndarray, settings: Settings
+) -> Candidate:
+    temperature = 1.0
+    if settings.calibrate and kind != "earlier":  # The earlier model is stored calibrated.
+        sample_weight = compute_balanced_weights(labels) if settings.balance_classes else None
+        temperature = fit_temperature(logits, labels, sample_weight)
+    return Candidate(kind, weights, Scores.from_logits(logits / temperature, labels), temperature)
+
+
 def _validate_candidate(
     kind: str, classifier: keras.Model, settings: Settings, data: Data
 ) -> Candidate:
-    split = data.validation.sample(MAX_VALIDATION_LOGITS // data.num_classes)
-    batches = list(predict_logits(classifier, split.images()))
-    logits = np.concatenate([logits for _, logits in batches])
-    labels = split.labels[[error is None for errors, _ in batches for error in errors]]
-    temperature = 1.0
-    if settings.calibrate:
-        weights = compute_balanced_weights(labels) if settings.balance_classes else None
-        temperature = fit_temperature(logits, labels, weights)
-    scores = Scores.from_logits(logits / temperature, labels)
-    return Candidate(kind, classifier.get_weights(), scores, temperature)
+    split = _sample_validation(data)
+    logits = np.concatenate(list(predict_logits(classifier, split.images())))
+    return _build_candidate(kind, classifier.get_weights(), logits, split.labels, settings)
 
 
 def _initialize_weights(
     model: SelectAugment, run: Run, settings: Settings, data: Data
 ) -> Candidate | None:
     """Set the weights of the schedule's start, and return the candidate that training must beat."""
-    classifier = model.classifier
     if run.start_epoch:
         with explain_load_errors(run.model_path, "Train again in another --out."):
             model.load_weights(run.model_path)
-        kind, weights = "earlier", classifier.get_weights()
+        if data.validation:
+            return _validate_candidate("earlier", model.classifier, settings, data)
     elif settings.head_first:
-        kind, weights = "probe", fit_linear_probe(classifier, data, settings)
-    else:
-        return None
-    if not data.validation:
-        return None
-    initial_weights = classifier.get_weights()
-    classifier.set_weights(weights)
-    # The earlier model is stored already calibrated, and stays as it is.
-    settings = replace(settings, calibrate=settings.calibrate and kind == "probe")
-    candidate = _validate_candidate(kind, classifier, settings, data)
-    classifier.set_weights(initial_weights)
-    return candidate
+        split = _sample_validation(data)
+        weights, logits = fit_linear_head(model.classifier, data, split, settings)
+        if split:
+            return _build_candidate("probe", weights, logits, split.labels, settings)
+    return None
 
 
 def _select_candidate(
@@ -126,7 +123,7 @@ def _select_candidate(
 
 def _finish_run(
     model: SelectAugment, run: Run, data: Data, history: History, initial: Candidate | None
-) -> SplitScores:
+) -> Scores:
     """Select the model on validation data, store it, and return its scores on the test data."""
     record = {}
     if data.validation:
@@ -135,10 +132,7 @@ def _finish_run(
         with write_run_file(run.path / f"model-epoch-{run.start_epoch}.keras") as temporary_path:
             shutil.copyfile(run.model_path, temporary_path)
 
-    scores, errors = score_split(model.classifier, data.test)
-    if errors:
-        listing = format_truncated_list(errors.values(), 5, "; ")
-        warnings.warn(f"Not scored: {listing}.", stacklevel=2)
+    scores = score_split(model.classifier, data.test)
     result = {
         "test_accuracy": scores.accuracy,
         "test_balanced_accuracy": scores.balanced_accuracy,
@@ -152,7 +146,7 @@ def _finish_run(
     if data.num_classes > 100:
         result["test_top_5_accuracy"] = float(scores.in_top_5.mean())
     run.save_result(result | record, None if record.get("kept") == "earlier" else model)
-    return scores, errors
+    return scores
 
 
 def _fit_model(
@@ -196,7 +190,7 @@ def train_model(
     watch: bool = True,
     pretraining_directory: Path | None = None,
     tensorboard: bool = False,
-    on_test_scores: Callable[[SplitScores], object] | None = None,
+    on_test_scores: Callable[[Scores], object] | None = None,
 ) -> Run:
     """Train into `run`, or resume or extend what it holds, and score on the test data.
 

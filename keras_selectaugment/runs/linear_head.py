@@ -1,8 +1,10 @@
-"""Fitting a pretrained network's new last layer before fine-tuning (Kumar et al. 2022).
+"""The linear head: a pretrained network's new last layer, fitted first (Kumar et al. 2022).
 
 A small data set gives too few steps, at a learning rate that preserves the backbone, to train that
 layer from random weights.
 """
+
+from collections.abc import Iterator
 
 import keras
 import numpy as np
@@ -28,50 +30,55 @@ def get_last_layer(classifier: keras.Model) -> keras.Layer:
     return get_weighted_layers(classifier, images)[-1]
 
 
-def _compute_features(
+def _iterate_features(
     classifier: keras.Model, split: Split, batch_size: int, training: bool = False
-) -> np.ndarray:
-    """Return the inputs of the last layer."""
-    batches, last_layer, features = Batches(split, batch_size), get_last_layer(classifier), []
+) -> Iterator[np.ndarray]:
+    """Yield the inputs of the last layer, in batches."""
+    batches, last_layer = Batches(split, batch_size), get_last_layer(classifier)
     for index in range(len(batches)):
         with record_calls(last_layer) as calls:
             classifier(batches[index][0].astype("float32"), training=training)
-        features.append(ops.convert_to_numpy(ops.cast(calls[-1].inputs, "float32")))
-    return np.concatenate(features)
+        yield ops.convert_to_numpy(ops.cast(calls[-1].inputs, "float32"))
 
 
-def fit_linear_probe(classifier: keras.Model, data: Data, settings: Settings) -> list[np.ndarray]:
-    """Initialize the last layer for fine-tuning, and return the weights of the linear probe.
+def fit_linear_head(
+    classifier: keras.Model, data: Data, validation: Split, settings: Settings
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Initialize the last layer for fine-tuning.
 
-    The linear probe is the unchanged backbone with the logistic regression that scores best on the
-    validation data.
+    Returns:
+        The weights of the unchanged backbone with the logistic regression that scores best on
+        `validation`, and the logits that they give there.
     """
     train = data.train.sample(max(MAX_SAMPLE_COUNT, 2 * data.num_classes))
     sample_weight = compute_balanced_weights(train.labels) if settings.balance_classes else None
 
-    def fit(features: np.ndarray, l2_penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        return fit_linear_classifier(
-            features, train.labels, data.num_classes, l2_penalty, sample_weight
-        )
+    def fit_heads(
+        penalties: tuple[float, ...], training: bool
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        features = np.vstack([*_iterate_features(classifier, train, settings.batch_size, training)])
+        return [
+            fit_linear_classifier(features, train.labels, data.num_classes, penalty, sample_weight)
+            for penalty in penalties
+        ]
 
-    features = _compute_features(classifier, train, settings.batch_size)
-    heads = [fit(features, penalty) for penalty in L2_PENALTIES]
-    best_index = 1
-    if data.validation:
-        validation = data.validation.sample(MAX_SAMPLE_COUNT)
-        features = _compute_features(classifier, validation, settings.batch_size)
-        scores = (Scores.from_logits(features @ w + b, validation.labels) for w, b in heads)
+    heads = fit_heads(L2_PENALTIES, training=False)
+    best_index, logits = 1, np.empty((len(heads), 0, data.num_classes))
+    if validation:
+        batches = _iterate_features(classifier, validation, settings.batch_size)
+        logits = np.hstack([[x @ kernel + bias for kernel, bias in heads] for x in batches])
+        labels = validation.labels[:MAX_SAMPLE_COUNT]
+        scores = (Scores.from_logits(each[:MAX_SAMPLE_COUNT], labels) for each in logits)
         keys = [each.get_ranking_key(settings.balance_classes) for each in scores]
         best_index = keys.index(max(keys))
     last_layer = get_last_layer(classifier)
     last_layer.set_weights(heads[best_index])
-    probe_weights = classifier.get_weights()
+    best_weights = classifier.get_weights()
 
     if any(
         isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         for layer in flatten_layers(classifier)
     ):  # Training normalizes with batch statistics, and so computes other features.
-        features = _compute_features(classifier, train, settings.batch_size, training=True)
-        heads[0] = fit(features, L2_PENALTIES[0])
+        heads = fit_heads(L2_PENALTIES[:1], training=True)
     last_layer.set_weights(heads[0])
-    return probe_weights
+    return best_weights, logits[best_index]
