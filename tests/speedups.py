@@ -11,7 +11,8 @@ from pathlib import Path
 
 IS_ENABLED = not os.environ.get("KSA_OPTIMIZE")
 XLA_FLAGS = (
-    "--xla_backend_optimization_level=0",
+    # At level 0 these emitters copy the entire batch in each iteration of a loop over its samples.
+    "--xla_backend_optimization_level=1",
     "--xla_llvm_disable_expensive_passes",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
