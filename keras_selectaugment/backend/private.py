@@ -1,21 +1,34 @@
 """Every private name of Keras or TensorFlow that the package uses.
 
-A release of either may move one. `tests/backend/test_private.py` then says which.
+A release of either may move one. `tests/backend/test_private.py` then says which. Private modules
+are imported where they are used, so that such a release cannot break the package's import.
 """
 
 import contextlib
+import inspect
+import pkgutil
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import keras
-from keras.src.random import seed_generator
-from keras.src.trainers.compile_utils import CompileLoss
-from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
+from packaging.version import Version
 
 from keras_selectaugment.rng import Tensor
 
-# On JAX, newer Keras stacks the batches of one execution; older Keras hands them over one by one.
-STACKS_BATCHES = hasattr(data_adapter_utils, "PartialBatchList")
+SUPPORTED_KERAS = "keras>=3.13.2,<3.17"
+# On JAX, newer Keras stacks the batches of one execution; older Keras passes them one by one.
+STACKS_BATCHES = Version(keras.__version__).release >= (3, 16)
+
+
+def import_private_name(name: str) -> Any:
+    """Return the object that `name` denotes, as "module:attribute"."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"Keras {keras.__version__} has no `{name}`, which keras-selectaugment needs. "
+            f'Install a supported version: pip install "{SUPPORTED_KERAS}"'
+        ) from error
 
 
 class KeepsStepLogs(keras.Model):
@@ -50,7 +63,7 @@ def call_compute_loss(model: keras.Model, *arguments: Any, training: bool) -> Te
 
 def build_compiled_loss(loss: Any) -> keras.losses.Loss:
     """Return `loss` with the weighting and reduction that `compile` would add."""
-    return CompileLoss(loss)
+    return import_private_name("keras.src.trainers.compile_utils:CompileLoss")(loss)
 
 
 def compute_regularization_loss(model: keras.Model) -> Tensor:
@@ -105,31 +118,22 @@ def get_cached_logits(outputs: Tensor) -> Tensor:
 
 
 def attach_logits(outputs: Tensor, logits: Tensor) -> Tensor:
-    """Undo `get_cached_logits`."""
+    """Return `outputs` with `logits` attached, where `get_cached_logits` reads them."""
     if logits is not None:
         outputs.__dict__["_keras_logits"] = logits
     return outputs
 
 
-def split_validation_data(arrays: tuple, fraction: float) -> tuple[tuple, tuple]:
-    """Return the training and the validation samples, as `fit` would split them."""
-    return array_slicing.train_validation_split(arrays, fraction)
-
-
-def compute_sample_weights(y: Any, class_weight: dict) -> Any:
-    """Return each sample's weight, as `fit` would compute it."""
-    return data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
-
-
 @contextlib.contextmanager
 def override_global_seed_generator(generator: keras.random.SeedGenerator) -> Iterator[None]:
     """Within this context, a function of `keras.random` that is given no seed uses `generator`."""
-    original = seed_generator.global_seed_generator
-    seed_generator.global_seed_generator = lambda: generator
+    module: Any = inspect.getmodule(keras.random.SeedGenerator)  # This follows a moved module.
+    original = import_private_name(f"{module.__name__}:global_seed_generator")
+    module.global_seed_generator = lambda: generator
     try:
         yield
     finally:
-        seed_generator.global_seed_generator = original
+        module.global_seed_generator = original
 
 
 def disable_input_conversion(layer: keras.Layer) -> None:
@@ -168,5 +172,5 @@ def is_tracing_tf_data() -> bool:
 
 
 def disable_tfds_cloud_storage(tfds: Any) -> None:
-    """Or tensorflow-datasets waits for Google's description of a data set, even one on disk."""
+    """Stop tensorflow-datasets from requesting metadata from Google Cloud Storage, which blocks."""
     tfds.core.utils.gcs_utils._is_gcs_disabled = True

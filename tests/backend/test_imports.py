@@ -1,4 +1,4 @@
-"""Each backend needs nothing of the others."""
+"""The package imports without the other backends, and without the private modules of Keras."""
 
 import pytest
 import toy
@@ -17,6 +17,26 @@ for package in ("analysis", "cli", "experiments", "search"):
     assert f"keras_selectaugment.{package}" not in sys.modules
 """
     toy.run_python_checked("-c", script, KERAS_BACKEND="jax")
+
+
+def test_import_and_layers_need_no_private_module_of_keras():
+    script = """
+import builtins, pkgutil
+import keras, numpy as np
+
+def import_public_module(name, globals=None, *args, original=builtins.__import__, **kwargs):
+    importer = (globals or {}).get("__name__", "")
+    assert not (importer.startswith("keras_selectaugment") and name.startswith("keras.src")), name
+    return original(name, globals, *args, **kwargs)
+
+builtins.__import__, pkgutil.resolve_name = import_public_module, None
+from keras_selectaugment import augment
+
+images = np.random.default_rng(0).uniform(0, 255, (4, 8, 8, 3)).astype("float32")
+for layer in (augment.AutoAugment(seed=0), augment.Cutout(seed=0)):
+    assert not np.array_equal(layer(images, training=True), images)
+"""
+    toy.run_python_checked("-c", script)
 
 
 @pytest.mark.tensorflow

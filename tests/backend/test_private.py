@@ -2,10 +2,12 @@
 
 import ast
 import inspect
+import sys
 from pathlib import Path
 
 import keras
 import pytest
+from packaging.requirements import Requirement
 
 from keras_selectaugment.backend import private
 
@@ -70,9 +72,9 @@ def test_layer_still_knows_its_outermost_caller():
 
 
 @pytest.mark.core
-def test_partial_batch_list_still_marks_a_keras_that_stacks_batches():
+def test_keras_stacks_batches_in_the_expected_versions():
     source = (Path(inspect.getfile(keras.Layer)).parents[1] / "backend/jax/trainer.py").read_text()
-    assert ("lax.scan" in source) == private.STACKS_BATCHES, "Keras has moved PartialBatchList"
+    assert ("lax.scan" in source) == private.STACKS_BATCHES
 
 
 @pytest.mark.core
@@ -87,6 +89,22 @@ def test_tensorflow_still_reports_what_it_is_tracing():
     (data,) = tf.data.Dataset.range(1).map(get_trace_flags)
     assert [bool(item[0]) for item in (plain, xla, data)] == [False, True, False], "XLA's context"
     assert [bool(item[1]) for item in (plain, xla, data)] == [False, False, True], "graph names"
+
+
+@pytest.mark.core
+def test_installed_keras_is_among_the_supported_versions():
+    assert keras.__version__ in Requirement(private.SUPPORTED_KERAS).specifier
+
+
+@pytest.mark.parametrize("is_module_missing", [True, False])
+def test_missing_private_name_raises_with_the_supported_versions(is_module_missing, monkeypatch):
+    name = "keras.src.trainers.compile_utils"
+    if is_module_missing:
+        monkeypatch.setitem(sys.modules, name, None)
+    else:
+        monkeypatch.delattr(sys.modules[name], "CompileLoss")
+    with pytest.raises(ImportError, match=f"compile_utils.*{private.SUPPORTED_KERAS}"):
+        private.build_compiled_loss("mse")
 
 
 def test_no_other_file_uses_a_private_name():

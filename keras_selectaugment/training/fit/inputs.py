@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.backend import feeding, private
+from keras_selectaugment.backend import feeding
 from keras_selectaugment.training.fit.checks import check_structure
 from keras_selectaugment.training.layout import find_image_path, get_entry
 from keras_selectaugment.training.shuffling import Shuffler
@@ -77,8 +77,19 @@ def apply_validation_split(fit_kwargs: FitArguments) -> FitArguments:
     fraction, keys = fit_kwargs["validation_split"], ("x", "y", "sample_weight")
     if not fraction or fit_kwargs["validation_data"] is not None:
         return fit_kwargs
-    arrays = tuple(fit_kwargs[key] for key in keys)
-    training, validation = private.split_validation_data(arrays, fraction)
+    arrays = tuple(convert_to_array(fit_kwargs[key], keep_tensors=True) for key in keys)
+    sample_count = keras.tree.flatten(arrays)[0].shape[0]
+    training_count = math.floor(sample_count * (1.0 - fraction))
+    if not 0 < training_count < sample_count:
+        raise ValueError(
+            f"`validation_split` must leave at least one of the {sample_count} samples for "
+            f"training and one for validation. Received: validation_split={fraction}"
+        )
+
+    def slice_arrays(indices: slice) -> tuple:
+        return keras.tree.map_structure(lambda a: None if a is None else a[indices], arrays)
+
+    training, validation = map(slice_arrays, (slice(training_count), slice(training_count, None)))
     split = {"validation_data": validation, "validation_split": 0.0}
     return fit_kwargs | split | dict(zip(keys, training, strict=True))
 
@@ -101,6 +112,19 @@ def peek_stream(stream: Any) -> tuple[list[tuple], Any]:
     return [keras.utils.unpack_x_y_sample_weight(batch)[:2] for batch in batches], stream
 
 
+def _compute_sample_weights(y: np.ndarray, class_weight: dict) -> np.ndarray:
+    """Return the weight of each sample's class, as Keras does: 1 if `class_weight` lacks it."""
+    try:
+        weights = {int(label): weight for label, weight in class_weight.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"`class_weight` must map class indices to weights. Received: {class_weight=}"
+        ) from error
+    y = y.reshape(len(y), -1)
+    labels = y.argmax(axis=1) if y.shape[1] > 1 else np.round(y[:, 0])
+    return np.array([weights.get(label, 1.0) for label in labels.tolist()], keras.config.floatx())
+
+
 def shuffle_arrays(fit_kwargs: FitArguments, seed: int) -> tuple[FitArguments, Shuffler | None]:
     """Return `fit_kwargs` with shuffled arrays replaced by a stream, and its shuffler."""
     x, y, weights = fit_kwargs["x"], fit_kwargs["y"], fit_kwargs["sample_weight"]
@@ -112,9 +136,9 @@ def shuffle_arrays(fit_kwargs: FitArguments, seed: int) -> tuple[FitArguments, S
         return fit_kwargs, None
     y, weights = convert_to_array(y), convert_to_array(weights)
     if class_weight is not None:
-        if keras.tree.is_nested(y):
+        if keras.tree.is_nested(y) or y.ndim > 2:
             return fit_kwargs, None  # Keras raises the error
-        weights = private.compute_sample_weights(y, class_weight)
+        weights = _compute_sample_weights(y, class_weight)
     x = convert_to_array(x, keep_tensors=True)
     arrays = (x, y) if weights is None else (x, y, weights)
     sample_count, *other_counts = {array.shape[0] for array in keras.tree.flatten(arrays)}
