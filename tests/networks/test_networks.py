@@ -230,8 +230,8 @@ def test_preset_keeps_the_hidden_layers_of_its_head(family, tmp_path):
             last_layer_filter=8,
         )
         task = models.MobileNetImageClassifier(backbone, 7, num_features=6)
+    task.preprocessor = task.preprocessor_cls(image_converter=converter)
     task.save_to_preset(str(tmp_path))
-    converter.save_to_preset(str(tmp_path))
     model = networks.pretrained(str(tmp_path), (32, 32, 3), 3)
     np.testing.assert_equal(model.get_weights()[:-2], task.get_weights()[:-2])
     assert model(PIXELS).shape == (4, 3)
