@@ -8,6 +8,7 @@ import speedups
 
 speedups.set_environment()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["SELECTAUGMENT_CACHE"] = "0"  # tests do not write to the user's cache directory
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # as in the command, on every CPU
 

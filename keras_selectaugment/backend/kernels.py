@@ -9,13 +9,14 @@ import keras
 from keras import ops
 from packaging.version import Version
 
-from keras_selectaugment.backend import private
+from keras_selectaugment.backend import compilation_cache, private
 from keras_selectaugment.rng import Tensor
 
 TENSORFLOW, JAX, TORCH = (keras.backend.backend() == b for b in ("tensorflow", "jax", "torch"))
 if TENSORFLOW:
     import tensorflow as tf
 
+    compilation_cache.enable_for_tensorflow()
     # On a CPU, the XLA of earlier releases removes optimization barriers before it fuses.
     _RESPECTS_BARRIERS = Version(tf.__version__) >= Version("2.22")
 elif JAX:
@@ -43,6 +44,8 @@ def jit(fn: Callable[..., Any], xla: bool = True) -> Callable[..., Any]:
     if TENSORFLOW:
         # Without the partial, TensorFlow counts the traces of separate models as retracing.
         return tf.function(functools.partial(fn), jit_compile=xla, autograph=False)
+    if JAX and is_on_cpu():
+        compilation_cache.enable_for_jax()
     return jax.jit(fn) if JAX else fn
 
 

@@ -161,6 +161,13 @@ def add_xla_barrier(arrays: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(xla.optimization_barrier(*arrays))
 
 
+def parse_tensorflow_xla_flags() -> None:
+    """Make TensorFlow read `TF_XLA_FLAGS` now if it has not yet, without initializing a device."""
+    from tensorflow.python.client import pywrap_tf_session
+
+    pywrap_tf_session.TF_GetXlaConstantFoldingDisabled()
+
+
 def is_tracing_tf_data() -> bool:
     """Return whether TensorFlow is tracing a function of a `tf.data` pipeline."""
     import tensorflow as tf
