@@ -5,6 +5,8 @@ on TensorFlow on a CPU, where the stages of a step are compiled separately. Wher
 is one program, these functions are equivalent to `kernels.jit`.
 """
 
+import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +67,25 @@ class _Capacities:
         return np.int32(capacity)
 
 
+def _compile_in_background(function: Any, batch_size: int) -> None:
+    """Call a concrete function on zeros, so that XLA compiles it while Python traces the network.
+
+    The step's own call finds the program, or waits for it. An error is raised again there.
+    """
+
+    def build_zeros(spec: Any) -> Tensor:
+        return tf.zeros([batch_size if size is None else size for size in spec.shape], spec.dtype)
+
+    def call_ignoring_errors() -> None:
+        with contextlib.suppress(tf.errors.OpError), tf.device("CPU:0"):
+            call(*arguments)
+
+    with tf.init_scope():
+        arguments = _map_tensors(build_zeros, function.structured_input_signature[0])
+        call = jit(function, xla=False).get_concrete_function(*arguments)  # type: ignore[attr-defined]
+    threading.Thread(target=call_ignoring_errors).start()
+
+
 def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `fn(images, seed, *per_sample)` once, and pad smaller batches with zeros for it.
 
@@ -84,6 +105,7 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call_padded(images: Tensor, seed: Tensor, *per_sample: Any) -> Any:
         batch = _map_tensors(tf.convert_to_tensor, (images, *per_sample))
         count, static_count = tf.shape(images)[0], images.shape[0]
+        known_count = len(capacities.sizes)
         if static_count is None:
             capacity = tf.numpy_function(capacities.find_for_dynamic, [count], tf.int32)
             capacity = tf.ensure_shape(capacity, ())
@@ -102,6 +124,8 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
         specs = _map_tensors(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
         scalar, pair = tf.TensorSpec((), "int32"), tf.TensorSpec((2,), "int32")
         function = call_with_count.get_concrete_function(scalar, pair, *specs)  # type: ignore[attr-defined]
+        if static_count is not None and len(capacities.sizes) > known_count:
+            _compile_in_background(function, capacity)
         result = function(count, seed, *_map_tensors(pad, batch))
         return _map_tensors(remove_padding, result, function.structured_outputs)
 
