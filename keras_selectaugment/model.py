@@ -60,6 +60,8 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         value_range: The pixel values of black and white, or one of each for each channel. By
             default, the standard scales are recognized from the data.
         seed: Of the selector and the augmentations. By default, `keras.utils.set_random_seed`'s.
+        average_weights: Whether validation, callbacks and the finished model get averaged weights
+            and current batch-normalization statistics. By default, only under the default selector.
 
     Example:
 
@@ -79,16 +81,19 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         base_augmentation: Any = None,
         value_range: ValueRange | None = None,
         seed: int | None = None,
+        average_weights: bool | None = None,
         **kwargs: Any,
     ) -> None:
         check_classifier(classifier)
         super().__init__(**{"dtype": classifier.dtype_policy, "autocast": False, **kwargs})
         self.classifier = classifier
         self._takes_training = copy_training_argument(classifier, self)
-        arguments = Arguments(augmentation, selector, base_augmentation, value_range, seed)
+        arguments = Arguments(
+            augmentation, selector, base_augmentation, value_range, seed, average_weights
+        )
         self._arguments = arguments
         self._preprocessing = Preprocessing(classifier, arguments)
-        self.selection = model_file.RunState(arguments)
+        self.selection = model_file.RunState(arguments, classifier, self.build_backend())
         self.epoch_logs = EpochLogs(self.selection.keys)
         self._session = FitSession(self, StepCache(arguments))
         if arguments.normalizations:

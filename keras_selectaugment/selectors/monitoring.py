@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, Protocol, Self
 import keras
 import numpy as np
 
-from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.progress import TrainingProgress
 from keras_selectaugment.tasks.base import ClassScores
 
 type Arrays = dict[str, np.ndarray]  # a selector's state, by key
 type Data = tuple[Any, Any, Any]  # a batch as `fit` received it: x, y and sample_weight
+
+MAX_SCORED_BATCH_SIZE = 64  # so that a small probe is not mostly padding
 
 
 class ActionSpace(NamedTuple):
@@ -75,9 +76,17 @@ class Scorer(Protocol):
     image_shape: tuple[int, ...]  # (H, W, C) of the images that the augmentation receives
 
     def score(
-        self, data: Data, operation: np.ndarray, apply_mask: np.ndarray, seed: np.ndarray
-    ) -> tuple[ClassScores, Tensor]:
-        """Score `data` under `Choice.operation`. Also return a mask of the changed images."""
+        self,
+        samples: Samples,
+        indices: np.ndarray,
+        batch_size: int,
+        operations: np.ndarray | None = None,
+        generator: np.random.Generator | None = None,
+    ) -> tuple[ClassScores, np.ndarray]:
+        """Score the samples at `indices`, clean or each under its `Choice.operation`.
+
+        Also return a mask of the images that changed.
+        """
 
     def find_held_out(self, data: Data) -> np.ndarray:
         """Return the ids of `Selector.find_held_out` for a training batch."""
@@ -101,6 +110,10 @@ class Monitor(abc.ABC):
     @abc.abstractmethod
     def needs_batch(self, epoch_step: int) -> bool:
         """Return whether to call `observe` before this step. It must not wait for the device."""
+
+    @abc.abstractmethod
+    def may_score(self, epoch_step: int) -> bool:
+        """Return whether `observe` may run the classifier before this step."""
 
     @abc.abstractmethod
     def observe(

@@ -13,7 +13,7 @@ from keras_selectaugment.selectors.adaptive.state import UNMEASURED, AdaptiveSta
 from keras_selectaugment.selectors.monitoring import Arrays
 from keras_selectaugment.training.arguments import Arguments
 
-FORMAT = 4
+FORMAT = 5  # it added the training weights beside the evaluation weights, and declared tasks
 _EMA_WINDOW = 50.0  # the weight that a migrated estimate of harm gets, in measurements
 
 

@@ -12,9 +12,12 @@ import numpy as np
 
 from keras_selectaugment.backend.private import redirect_store
 from keras_selectaugment.storage import migration
+from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.run_variables import PROGRESS_FIELDS, RunVariables
+from keras_selectaugment.training.weight_average import Variables, WeightAverage
 
 _GROUP = "select_augment"
+_AVERAGE = "weight_average_"  # the prefix of the keys of `WeightAverage.to_dict`
 
 
 class RunState(RunVariables):
@@ -22,7 +25,14 @@ class RunState(RunVariables):
 
     stored_format = migration.FORMAT  # of the file that is being loaded
 
+    def __init__(self, arguments: Arguments, classifier: keras.Model, access: Variables) -> None:
+        super().__init__(arguments)
+        self.average = WeightAverage(classifier) if arguments.averages_weights else None
+        self._access = access
+
     def save_own_variables(self, store: Any) -> None:
+        for key, value in (self.average.to_dict(self._access) if self.average else {}).items():
+            store[_AVERAGE + key] = value
         store["clock"] = self.progress
         for variable in self.values:
             store[variable.name] = variable
@@ -31,7 +41,8 @@ class RunState(RunVariables):
         if not store.keys():  # the file of a plain network leaves the selector as it is
             return
         keys = {variable.name: key for key, variable in self.get_variables().items()}
-        names, expected = set(store.keys()) - {"clock"}, self.to_numpy()
+        average = {name for name in store.keys() if name.startswith(_AVERAGE)}  # noqa: SIM118
+        names, expected = set(store.keys()) - {"clock", *average}, self.to_numpy()
         stored = {keys.get(name, name): np.asarray(store[name]) for name in names}
         stored = migration.migrate_state(
             stored, self.stored_format, self.arguments, is_policy=False
@@ -45,6 +56,11 @@ class RunState(RunVariables):
         self.set_progress(**dict(zip(PROGRESS_FIELDS, progress, strict=False)))
         for key, variable in self.get_variables().items():
             variable.assign(stored[key].astype(variable.dtype))
+        if (
+            self.average
+        ):  # Keras loads attributes in alphabetical order, so the classifier is loaded
+            values = {name.removeprefix(_AVERAGE): np.asarray(store[name]) for name in average}
+            self.average.load_dict(self._access, values)
 
 
 def start_saving(store: Any, model: keras.Model) -> None:

@@ -69,10 +69,15 @@ class StoredModel(keras.Model):
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Save as `keras.Model.save` does. A legacy `.h5` file holds the classifier alone."""
-        if h5_file.is_h5(filepath):
-            plain = h5_file.build_plain_model(self, self._preprocessing, filepath)
-            return plain.save(filepath, *args, **kwargs)
-        return super().save(filepath, *args, **kwargs)
+        with self._session.use_evaluation_weights():
+            if h5_file.is_h5(filepath):
+                plain = h5_file.build_plain_model(self, self._preprocessing, filepath)
+                return plain.save(filepath, *args, **kwargs)
+            return super().save(filepath, *args, **kwargs)
+
+    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        with self._session.use_evaluation_weights():
+            return super().save_weights(filepath, *args, **kwargs)
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         if h5_file.is_h5(filepath):

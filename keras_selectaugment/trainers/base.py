@@ -68,6 +68,16 @@ class BaseTrainer(KeepsStepLogs):
         """Return this process's shard of the first batch in an `item` of a stream."""
         return self.copy_to_host(item)
 
+    def build_backend(self, iterator: Iterable = ()) -> "Primitives":
+        return Primitives(self, iterator)
+
+    def read_variable(self, variable: keras.Variable) -> Tensor:
+        return ops.convert_to_tensor(variable)
+
+    def bind_score_function(self, step: Step, read: Read) -> Callable:
+        """Return `step.score` for the classifier, with the values that `read` returns."""
+        return self._get_score_function(step)
+
     def open_variable_scope(self) -> Any:
         """Return the context in which to create variables."""
         return contextlib.nullcontext()
@@ -114,7 +124,7 @@ class Primitives:
         self.model, self.iterator = model, iter(iterator)
 
     def read(self, variable: keras.Variable) -> Tensor:
-        return ops.convert_to_tensor(variable)
+        return self.model.read_variable(variable)
 
     def assign(self, assignments: Assignments) -> None:
         for variable, value in assignments:
@@ -129,7 +139,7 @@ class Primitives:
         return (keras.utils.unpack_x_y_sample_weight(batch)[:2] for batch in batches)
 
     def compile_score(self, step: Step) -> Callable:
-        return self.model._get_score_function(step)
+        return self.model.bind_score_function(step, self.read)
 
     def _peek_items(self) -> Iterator:
         return self.model._session.lookahead.peek(self.iterator)

@@ -24,7 +24,7 @@ _PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 
 def _place_like(value: Tensor, array: jax.Array) -> jax.Array:
     """An array that is committed to its devices in another way would compile the step again."""
-    return jax.device_put(value, array.sharding if array.committed else None)
+    return jax.device_put(value.astype(array.dtype), array.sharding if array.committed else None)
 
 
 def _get_variable_groups(model: keras.Model) -> tuple[list, list, list]:
@@ -105,10 +105,6 @@ class _StatePrimitives(Primitives):
             variable.assign(value)
         return super().peek_local()
 
-    def compile_score(self, step: Step) -> Callable:
-        variables = *self.model.trainable_variables, *self.model.non_trainable_variables
-        return functools.partial(super().compile_score(step), list(map(self.read, variables)))
-
 
 class Trainer(BaseTrainer):
     """Passes the training state to the session before it reaches the function that Keras builds."""
@@ -155,6 +151,10 @@ class Trainer(BaseTrainer):
 
         return jax.jit(score) if self.jit_compile and not self.run_eagerly else score
 
+    def bind_score_function(self, step: Step, read: Read) -> Callable:
+        variables = *self.trainable_variables, *self.non_trainable_variables
+        return functools.partial(self._get_score_function(step), list(map(read, variables)))
+
     def _build_read(self, values: list) -> Read:
         variables = *self.trainable_variables, *self.non_trainable_variables
         values_by_id = dict(zip(map(id, variables), values, strict=True))
@@ -163,7 +163,10 @@ class Trainer(BaseTrainer):
     def _train(self, state: tuple, iterator: Iterator) -> tuple[dict, tuple]:
         session, backend = self._session, _StatePrimitives(self, state, iterator)
         session.before_step(backend)
-        return self._get_functions(session.step)(backend.state, session.lookahead.restore(iterator))
+        train = self._get_functions(session.step)
+        logs, state = train(backend.state, session.lookahead.restore(iterator))
+        session.after_step(_StatePrimitives(self, state, iterator))
+        return logs, state
 
     def get_local_batch(self, batch: Any) -> Any:
         if STACKS_BATCHES and self.steps_per_execution > 1:

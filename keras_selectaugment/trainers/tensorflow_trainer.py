@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_selectaugment.backend.kernels import jit
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import Data
-from keras_selectaugment.trainers.base import BaseTrainer, Primitives
+from keras_selectaugment.trainers.base import BaseTrainer
 from keras_selectaugment.training.layout import infer_layout_from_shapes
 from keras_selectaugment.training.run_variables import Assignments
 from keras_selectaugment.training.step import Step
@@ -193,11 +193,13 @@ class Trainer(BaseTrainer):
         return keras.utils.unpack_x_y_sample_weight(keras.tree.map_structure(concatenate, *shards))
 
     def _train(self, iterator: Any) -> dict:
-        self._session.before_step(Primitives(self, iterator))
+        self._session.before_step(self.build_backend(iterator))
         if (lookahead := self._session.lookahead).items:
             items = itertools.islice(lookahead.restore(iterator), self.steps_per_execution)
             iterator = _replay_batches(list(items), iterator)
-        return self._run(iterator)
+        logs = self._run(iterator)
+        self._session.after_step(self.build_backend())
+        return logs
 
     def _run(self, iterator: Any) -> dict:
         """Run one execution. If the size of the images is not declared, each batch tells it."""

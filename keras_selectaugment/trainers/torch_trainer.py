@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import Data
-from keras_selectaugment.trainers.base import BaseTrainer, Primitives
+from keras_selectaugment.trainers.base import BaseTrainer
 from keras_selectaugment.training.run_variables import Assignments
 from keras_selectaugment.training.step import Step
 
@@ -60,15 +60,19 @@ class Trainer(BaseTrainer):
             )
         super().make_train_function(force)
 
+    def read_variable(self, variable: keras.Variable) -> Tensor:
+        return variable.value.detach()
+
     def copy_to_host(self, batch: Any) -> Data:
         return _map_tensors(ops.convert_to_numpy, batch)
 
     @torch.no_grad()
     def _train(self, batches: Sequence[Any]) -> dict:
         iterator = iter(batches)
-        self._session.before_step(Primitives(self, iterator))
+        self._session.before_step(self.build_backend(iterator))
         for batch in self._session.lookahead.restore(iterator):
             logs = self.train_step(batch)
+        self._session.after_step(self.build_backend())
         return logs
 
     def _build_score_function(self, step: Step) -> Callable:
@@ -76,5 +80,6 @@ class Trainer(BaseTrainer):
         return functools.partial(_call_with_tensors, functools.partial(step.score, classify))
 
 
+@torch.no_grad()
 def _call_with_tensors(fn: Callable, data: Data, *arrays: Any) -> Any:
     return fn(_map_tensors(ops.convert_to_tensor, data), *map(ops.convert_to_tensor, arrays))

@@ -20,6 +20,7 @@ from keras_selectaugment.augment.tuned.layer import Tuned
 from keras_selectaugment.augment.tuned.overlap import find_covered_operations
 from keras_selectaugment.augment.tuned.pool import TunedPool
 from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS
+from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.selectors.protocol import ActionSpace
 from keras_selectaugment.tasks.base import Task
@@ -29,7 +30,13 @@ class Arguments:
     """A plain object, so that Keras neither tracks its layers nor disables XLA because of them."""
 
     def __init__(
-        self, augmentation: Any, selector: Any, base: Any, value_range: Any, seed: int | None
+        self,
+        augmentation: Any,
+        selector: Any,
+        base: Any,
+        value_range: Any,
+        seed: int | None,
+        average_weights: bool | None,
     ) -> None:
         # Keras draws default seeds from Python's generator. It is restored afterwards, so that
         # networks built later get the initial weights that they would get without the wrapper.
@@ -61,6 +68,10 @@ class Arguments:
         )
         self.seed = random.getrandbits(31) if seed is None else operator.index(seed) % 2**31
         random.setstate(random_state)
+        if average_weights not in (None, True, False):
+            raise build_argument_error("average_weights", "True, False or None", average_weights)
+        self.average_weights = average_weights
+        self.averages_weights = tunes_operations if average_weights is None else average_weights
         self.stored_build_config: dict | None = None  # from the file that the model was loaded from
 
     @property
@@ -127,6 +138,7 @@ class Arguments:
             "value_range": list(self.value_range),
             "infers_value_range": self.infers_value_range,
             "seed": self.seed,
+            "average_weights": self.average_weights,
         }
 
 

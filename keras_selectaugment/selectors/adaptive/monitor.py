@@ -58,7 +58,7 @@ class AdaptiveMonitor(Monitor):
     def needs_batch(self, epoch_step: int) -> bool:
         if not self.has_started or self._is_cooling(epoch_step) != self.state.schedule.is_cooling:
             return True
-        return self._may_probe() and (self._is_probe_due(epoch_step) or self._is_collecting())
+        return self._may_probe() and (self.may_score(epoch_step) or self._is_collecting())
 
     def observe(
         self, values: Arrays, epoch_step: int, step_count: int, batch: Samples, scorer: Scorer
@@ -81,7 +81,7 @@ class AdaptiveMonitor(Monitor):
             if not self.collected or (self._is_collecting() and not is_last_step):
                 return self._finish(state, epoch_step)
             held_out = Samples.concatenate(self.collected)
-        if self._is_probe_due(epoch_step):
+        if self.may_score(epoch_step):
             state = self._probe(state, epoch_step, batch, held_out, scorer)
         return self._finish(state, epoch_step)
 
@@ -166,13 +166,14 @@ class AdaptiveMonitor(Monitor):
         has_reference = has_held_out or state.overfitting.held_out_scores.weight > 0
         return bool(has_reference and not state.schedule.is_cooling and not self.progress.frozen)
 
-    def _is_probe_due(self, epoch_step: int) -> bool:
-        return bool(self.progress.step + epoch_step >= self.state.schedule.next_probe_step)
+    def may_score(self, epoch_step: int) -> bool:
+        is_due = self.progress.step + epoch_step >= self.state.schedule.next_probe_step
+        return bool(is_due or not self.has_started)
 
     def _is_collecting(self) -> bool:
         """Held-out samples are collected as they pass, in each epoch that has a probe."""
         epoch_steps = self.progress.epoch_steps
-        has_probe = not epoch_steps or self._is_probe_due(epoch_steps - 1)
+        has_probe = not epoch_steps or self.may_score(epoch_steps - 1)
         is_full = sum(map(len, self.collected)) >= SLOT_COUNT // 2
         return bool(self.state.hold_out.fraction > 0 and has_probe and not is_full)
 

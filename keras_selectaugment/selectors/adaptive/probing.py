@@ -2,17 +2,15 @@
 
 import math
 
-import keras
 import numpy as np
 
 from keras_selectaugment.selectors.adaptive import estimates
 from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT
 from keras_selectaugment.selectors.adaptive.rules import Rule
 from keras_selectaugment.selectors.adaptive.state import AdaptiveState
-from keras_selectaugment.selectors.monitoring import Samples, Scorer
+from keras_selectaugment.selectors.monitoring import MAX_SCORED_BATCH_SIZE, Samples, Scorer
 from keras_selectaugment.tasks.base import ClassScores
 
-_MAX_BATCH_SIZE = 64  # of a probe, so that a small probe is not mostly padding
 _FLIP_GROUP_SIZE = 100  # samples; with these, a safe flip is usually decided at once
 _MAX_FLIP_GROUPS = 3  # a flip that is undecided after these is near the threshold
 
@@ -31,7 +29,7 @@ class Probe:
     ) -> None:
         self.rule, self.config, self.scorer = rule, rule.config, scorer
         self.training, self.held_out, self.generator = training, held_out, generator
-        self.batch_size = min(batch_size, _MAX_BATCH_SIZE)
+        self.batch_size = min(batch_size, MAX_SCORED_BATCH_SIZE)
         self.is_applicable = rule.find_applicable(scorer.image_shape)
         self.is_testable = self.is_applicable & ~(rule.is_never | rule.is_mixing)
 
@@ -114,7 +112,9 @@ class Probe:
         )
         strengths = self.rule.get_tested_strength(state)[operations] * fractions
         encoded = self.rule.encode_operations(operations, strengths)
-        augmented, is_changed = self._score(self.held_out, group[members], encoded, True)
+        augmented, is_changed = self.scorer.score(
+            self.held_out, group[members], self.batch_size, encoded, self.generator
+        )
         clean = ClassScores(*(field[members] for field in clean))
         measurements = estimates.add_measurements(
             state.harm.measurements,
@@ -134,31 +134,8 @@ class Probe:
         return estimates.update_harm(state, self.rule.is_flip, self.scorer.class_heads, self.config)
 
     def _score_clean(self, samples: Samples, indices: np.ndarray) -> ClassScores:
-        nothing = self.rule.encode_operations(np.zeros_like(indices), np.zeros(len(indices)))
-        scores, _ = self._score(samples, indices, nothing, False)
+        scores, _ = self.scorer.score(samples, indices, self.batch_size)
         is_finite = np.isfinite(scores.value)  # a NaN pixel or output must not reach the estimates
         return scores._replace(
             weight=scores.weight * is_finite, value=np.where(is_finite, scores.value, 0)
-        )
-
-    def _score(
-        self, samples: Samples, indices: np.ndarray, operations: np.ndarray, applies: bool
-    ) -> tuple[ClassScores, np.ndarray]:
-        """Score in batches of one size, so that one compiled function serves every probe."""
-        batch_count = math.ceil(len(indices) / self.batch_size)
-        batches = np.resize(np.arange(len(indices)), (batch_count, self.batch_size))
-        results = [
-            self.scorer.score(
-                samples.take(indices[batch]).data,
-                operations[batch],
-                np.full(self.batch_size, applies),
-                self.generator.integers(0, 2**31, 2, "int32"),
-            )
-            for batch in batches
-        ]
-        return keras.tree.map_structure(
-            lambda *parts: np.concatenate(list(map(keras.ops.convert_to_numpy, parts)))[
-                : len(indices)
-            ],
-            *results,
         )

@@ -5,22 +5,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-import keras
-
-from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import Data
-from keras_selectaugment.training.run_variables import Assignments
 from keras_selectaugment.training.step import Step
+from keras_selectaugment.training.weight_average import Variables
 
 
-class Backend(Protocol):
-    """The primitives that each trainer implements. On JAX, a variable holds no value in `fit`."""
-
-    def read(self, variable: keras.Variable) -> Tensor:
-        """Return the value of `variable`, which is valid until it is assigned or trained."""
-
-    def assign(self, assignments: Assignments) -> None:
-        """Give each variable its new value."""
+class Backend(Variables, Protocol):
+    """The primitives that each trainer implements: it reads, assigns, peeks and compiles."""
 
     def peek_execution(self) -> list[Data]:
         """Return every shard of the next execution's batches as NumPy arrays."""

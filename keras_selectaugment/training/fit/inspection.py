@@ -1,12 +1,14 @@
 """Checks the first batches, before anything is traced, and selects the step that trains on them."""
 
+import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from keras_selectaugment.backend.hooks import record_calls
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.batch_spec import infer_batch_spec
 from keras_selectaugment.training.fit import pixel_checks, pixel_scales
@@ -15,6 +17,7 @@ from keras_selectaugment.training.fit.inputs import convert_to_array
 from keras_selectaugment.training.layout import Layout, find_image_path, get_entry, infer_layout
 from keras_selectaugment.training.step import Step
 from keras_selectaugment.training.step_cache import StepCache
+from keras_selectaugment.training.weight_average import find_normalizations
 
 _EXAMPLE_COUNT = 8
 
@@ -26,6 +29,7 @@ class Inspection(NamedTuple):
     # The first samples, for the report's figure.
     images: np.ndarray
     targets: Any
+    call_counts: Mapping[int, int]  # in one forward pass, by the id of a normalization layer
 
 
 def inspect_batches(
@@ -71,7 +75,16 @@ def inspect_batches(
         step.adapters, chains, pixel_checks.subsample(layout, examples)
     )
     targets = keras.tree.map_structure(lambda part: np.array(part[:_EXAMPLE_COUNT]), y)
-    return Inspection(step, np.array(examples), targets)
+    return Inspection(step, np.array(examples), targets, _count_calls(model, few_inputs))
+
+
+def _count_calls(model: keras.Model, x: Any) -> Mapping[int, int]:
+    """A normalization layer that is called twice in a step also updates its statistics twice."""
+    if not (model.selection.average and (layers := find_normalizations(model.classifier))):
+        return {}
+    with record_calls(*layers) as calls:
+        model(keras.tree.map_structure(keras.ops.convert_to_tensor, x), training=False)
+    return collections.Counter(id(call.layer) for call in calls)
 
 
 def _infer_value_range(

@@ -1,10 +1,13 @@
 """The `Scorer` through which a monitor evaluates the classifier between training steps."""
 
+import math
+
+import keras
 import numpy as np
 from keras import ops
 
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import Data
+from keras_selectaugment.selectors.monitoring import MAX_SCORED_BATCH_SIZE, Data, Samples
 from keras_selectaugment.selectors.protocol import State
 from keras_selectaugment.tasks.base import ClassScores
 from keras_selectaugment.training.fit.backend import Backend
@@ -21,10 +24,31 @@ class StepScorer:
         self.image_shape = step.chains.members[0].output_spec.shape
 
     def score(
-        self, data: Data, operation: np.ndarray, apply_mask: np.ndarray, seed: np.ndarray
-    ) -> tuple[ClassScores, Tensor]:
-        step, data = self._prepare(data)
-        return self.backend.compile_score(step)(data, operation, apply_mask, seed)
+        self,
+        samples: Samples,
+        indices: np.ndarray,
+        batch_size: int,
+        operations: np.ndarray | None = None,
+        generator: np.random.Generator | None = None,
+    ) -> tuple[ClassScores, np.ndarray]:
+        """Score in batches of one size, so that one compiled function serves every call."""
+        size, applies = min(batch_size, MAX_SCORED_BATCH_SIZE), operations is not None
+        if operations is None:
+            shape = (len(indices), len(self.actions.names))
+            operations = (
+                np.zeros(shape, "f4") if self.actions.is_tuned else np.zeros(shape[0], "i4")
+            )
+        results = []
+        for batch in np.resize(np.arange(len(indices)), (math.ceil(len(indices) / size), size)):
+            step, data = self._prepare(samples.take(indices[batch]).data)
+            seed = generator.integers(0, 2**31, 2, "int32") if generator else np.zeros(2, "int32")
+            score = self.backend.compile_score(step)
+            results.append(score(data, operations[batch], np.full(size, applies), seed))
+
+        def concatenate(*parts: Tensor) -> np.ndarray:
+            return np.concatenate(list(map(ops.convert_to_numpy, parts)))[: len(indices)]
+
+        return keras.tree.map_structure(concatenate, *results)
 
     def find_held_out(self, data: Data) -> np.ndarray:
         step, data = self._prepare(data)

@@ -14,6 +14,7 @@ from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Monitor, S
 from keras_selectaugment.selectors.progress import TrainingProgress
 from keras_selectaugment.training.fit import inputs, validation
 from keras_selectaugment.training.fit.backend import Backend, Lookahead
+from keras_selectaugment.training.fit.evaluation_weights import EvaluationWeights
 from keras_selectaugment.training.fit.inputs import FitArguments
 from keras_selectaugment.training.fit.inspection import Inspection, inspect_batches
 from keras_selectaugment.training.fit.non_finite import NonFiniteCallback
@@ -26,7 +27,7 @@ logger = logging.getLogger("keras_selectaugment")
 
 
 class FitSession(keras.callbacks.Callback):
-    """Keras calls the `on_` hooks before those of the user. The trainer calls `before_step`.
+    """Keras calls the `on_` hooks before those of the user. The trainer calls the other two.
 
     A model keeps its latest session, whose inspection serves `report` and `train_on_batch`.
     """
@@ -45,6 +46,7 @@ class FitSession(keras.callbacks.Callback):
         self.holds_out = False  # whether the selector needs held-out samples, and has no others
         self.shuffler: Shuffler | None = None
         self.monitor: Monitor | None = None
+        self.weights: EvaluationWeights | None = None
 
     @property
     def step(self) -> Step:
@@ -68,8 +70,11 @@ class FitSession(keras.callbacks.Callback):
             fit_kwargs = (self._prepare_stream if is_stream else self._prepare_arrays)(fit_kwargs)
             self._build_monitors(inputs.get_callbacks(fit_kwargs))
             yield self._add_callbacks(fit_kwargs)
+        except KeyboardInterrupt:
+            self._swap_in_evaluation_weights(tests=False)
+            raise
         finally:
-            self.monitor = self.validation_samples = self.shuffler = None
+            self.monitor = self.weights = self.validation_samples = self.shuffler = None
             self.validation_batches, self.lookahead = (), Lookahead()
 
     def _prepare_arrays(self, fit_kwargs: FitArguments) -> FitArguments:
@@ -80,8 +85,9 @@ class FitSession(keras.callbacks.Callback):
         if is_split and self.validation_samples is not None and self.inspection:
             labels = fit_kwargs["y"], fit_kwargs["validation_data"][1]
             if not validation.is_split_representative(self.step.task, *labels):
-                self.validation_samples, self.holds_out = None, True
-                step = self.cache.get_step(self.step.spec, holds_out=True)
+                self.validation_samples = None
+                self.holds_out = self.wrapper.selector.uses_held_out_data
+                step = self.cache.get_step(self.step.spec, self.holds_out)
                 self.inspection = self.inspection._replace(step=step)
         seed = self.run.get_progress()["seed"]
         fit_kwargs, self.shuffler = inputs.shuffle_arrays(fit_kwargs, seed)
@@ -98,15 +104,20 @@ class FitSession(keras.callbacks.Callback):
 
     def _prepare_validation(self, fit_kwargs: FitArguments) -> FitArguments:
         fit_kwargs, self.validation_batches = inputs.peek_validation_batches(fit_kwargs)
-        if self.wrapper.selector.uses_held_out_data:
+        uses_held_out_data = self.wrapper.selector.uses_held_out_data
+        if uses_held_out_data or self.run.average:
             fit_kwargs, self.validation_samples = validation.sample_validation_data(
                 fit_kwargs, self.wrapper.copy_to_host
             )
-            self.holds_out = self.validation_samples is None
+            self.holds_out = uses_held_out_data and self.validation_samples is None
         return fit_kwargs
 
     def _build_monitors(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> None:
         classifier, selector = self.wrapper.classifier, self.wrapper.selector
+        if self.run.average:
+            self.weights = EvaluationWeights(
+                self.run.average, self.wrapper.optimizer, self.validation_samples, user_callbacks
+            )
         if selector.uses_held_out_data:
             trainable_count, count = (
                 sum(math.prod(weight.shape) for weight in weights)
@@ -159,9 +170,9 @@ class FitSession(keras.callbacks.Callback):
             epoch_step=0,
         )
         self._shuffle(epoch)
+        self.epoch_start = TrainingProgress(**self.run.get_progress())
         if monitor := self.monitor:
-            progress = TrainingProgress(**self.run.get_progress())
-            self._update_state(lambda values: monitor.begin_epoch(values, progress))
+            self._update_state(lambda values: monitor.begin_epoch(values, self.epoch_start))
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.epoch_step = batch
@@ -171,18 +182,38 @@ class FitSession(keras.callbacks.Callback):
         if self.needs_inspection():
             self.lookahead = Lookahead()  # without a batch that `train_on_batch` has refused
             self.inspect(backend.peek_local())
+        if self.weights and self.inspection:
+            if not self.weights.is_training:
+                self.weights.begin_epoch(backend, self.epoch_start, self.inspection.call_counts)
+            self.weights.before_step(backend, self.epoch_start.step + self.epoch_step)
         if self.monitor and self.monitor.needs_batch(self.epoch_step):
             self._run_monitor(self.monitor, backend)
 
+    def after_step(self, backend: Backend) -> None:
+        if self.weights:
+            self.weights.after_step(backend)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._swap_in_evaluation_weights()
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._swap_in_evaluation_weights()
         self.run.set_progress(epoch_steps=self.run.get_progress()["epoch_step"])
         if self.monitor:
             self._update_state(self.monitor.end_epoch)
 
     def on_train_end(self, logs: Any = None) -> None:
         self.run.set_progress(epoch=0, epochs=0, epoch_step=0)
+        if self.weights:
+            self.weights.end_fit(self.wrapper.build_backend())
         if self.monitor and (message := self.monitor.describe_outcome(self.run.to_numpy())):
             self.announce(message)
+
+    def use_evaluation_weights(self) -> contextlib.AbstractContextManager:
+        """Return a context in which the variables hold them, also in the middle of an epoch."""
+        if self.weights and self.weights.is_training:
+            return self.weights.swap_in_temporarily(self.wrapper.build_backend())
+        return contextlib.nullcontext()
 
     def announce(self, message: str) -> None:
         """Log `message`, and print it if `fit` prints its progress."""
@@ -197,12 +228,24 @@ class FitSession(keras.callbacks.Callback):
             # A second `fit` counts its epochs from 0 again, and must not repeat the orders.
             self.shuffler.set_epoch(max(epoch, math.ceil(progress["step"] / len(self.shuffler))))
 
+    def _swap_in_evaluation_weights(self, tests: bool = True) -> None:
+        if self.weights and self.weights.is_training:
+            backend = self.wrapper.build_backend()
+            scorer = self._build_scorer(backend) if tests else None
+            self.weights.end_epoch(backend, self.run.get_progress()["step"], scorer)
+
+    def _build_scorer(self, backend: Backend) -> StepScorer:
+        return StepScorer(self.step, self.cache, self.run.read_state(backend.read), backend)
+
     def _run_monitor(self, monitor: Monitor, backend: Backend) -> None:
-        batches, state = backend.peek_execution(), self.run.read_state(backend.read)
+        batches, scorer = backend.peek_execution(), self._build_scorer(backend)
         samples = Samples.concatenate(list(map(Samples.from_data, batches)))
-        values = {key: ops.convert_to_numpy(value) for key, value in state.items()}
-        scorer = StepScorer(self.step, self.cache, state, backend)
-        updated = monitor.observe(values, self.epoch_step, len(batches), samples, scorer)
+        values = {key: ops.convert_to_numpy(value) for key, value in scorer.state.items()}
+        with contextlib.ExitStack() as stack:
+            if self.weights and monitor.may_score(self.epoch_step):
+                step = self.epoch_start.step + self.epoch_step
+                stack.enter_context(self.weights.use_recent_statistics(backend, step))
+            updated = monitor.observe(values, self.epoch_step, len(batches), samples, scorer)
         # Each process may have sampled other validation data.
         backend.assign(self.run.find_changes(values, broadcast_from_first_process(updated)))
 

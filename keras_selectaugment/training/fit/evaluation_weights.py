@@ -1,0 +1,136 @@
+"""When a `fit` updates its `WeightAverage`, and whether it uses the average or the last weights."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import keras
+import numpy as np
+
+from keras_selectaugment.backend.host import broadcast_from_first_process
+from keras_selectaugment.selectors.monitoring import Samples
+from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.training.fit.backend import Backend
+from keras_selectaugment.training.fit.scoring import StepScorer
+from keras_selectaugment.training.weight_average import WeightAverage
+
+_MIN_SNAPSHOT_INTERVAL = 8  # steps; a snapshot costs up to a fifth of a small network's step
+_SNAPSHOT_SPACING = 0.02  # the interval as a fraction of the average's age, if that is longer
+_TEST_SIZE = 128  # samples in one paired test
+# The growth of the average's age from one test to the next, and to one at the end of a `fit`.
+_TEST_SPACING, _LAST_TEST_SPACING = 2.0, 1.2
+_MIN_SCORE = 1e-3  # so that no single sample decides the test
+_BATCH_HOOKS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
+
+
+def is_worse(scores: np.ndarray, reference: np.ndarray, weights: np.ndarray) -> bool:
+    """Return whether the mean log score is below the reference's by over a standard error.
+
+    All arrays are `(samples, classes)`. A score that is not finite counts as 0.
+    """
+    logs = [np.log(np.maximum(np.nan_to_num(each), _MIN_SCORE)) for each in (scores, reference)]
+    differences = np.sum(weights * (logs[0] - logs[1]), axis=1)
+    return bool(differences.mean() < -differences.std() / np.sqrt(len(differences)))
+
+
+def _may_set_weights(callback: keras.callbacks.Callback) -> bool:
+    """Return whether `callback` runs code other than Keras's between two steps."""
+    modules = (getattr(getattr(callback, hook), "__module__", None) for hook in _BATCH_HOOKS)
+    return not all(
+        (module or "").startswith(("keras.", "keras_selectaugment.")) for module in modules
+    )
+
+
+class EvaluationWeights:
+    """Exists for one `fit`. Without `validation`, the test uses each epoch's first samples."""
+
+    def __init__(
+        self,
+        average: WeightAverage,
+        optimizer: keras.Optimizer,
+        validation: Samples | None,
+        user_callbacks: Sequence[keras.callbacks.Callback],
+    ) -> None:
+        self.average, self.validation, self.is_training = average, validation, False
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        # The optimizer then has its own average, and the statistics are averaged to match it.
+        self.ema_momentum = optimizer.ema_momentum if getattr(optimizer, "use_ema", False) else None
+        self.swaps_ema = any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in user_callbacks)
+        self.watches_steps = any(map(_may_set_weights, user_callbacks))
+
+    def begin_epoch(
+        self, backend: Backend, progress: TrainingProgress, call_counts: Mapping[int, int]
+    ) -> None:
+        """Run before the first step, and so after the `on_epoch_begin` of the user's callbacks."""
+        has_weights = self.ema_momentum is None
+        self.average.begin_epoch(backend, progress.step, call_counts, has_weights)
+        age, tested_age, _ = self.average.counters
+        spacing = _LAST_TEST_SPACING if progress.epoch + 1 == progress.epochs else _TEST_SPACING
+        self.is_test_due = has_weights and age + progress.epoch_steps >= spacing * tested_age
+        self.batches: list[Samples] = []
+        self.is_training = True
+
+    def before_step(self, backend: Backend, step: int) -> None:
+        average = self.average
+        average.adopt_changes(backend)
+        interval = max(_MIN_SNAPSHOT_INTERVAL, _SNAPSHOT_SPACING * average.counters.age)
+        if average.count_steps_since_snapshot(step) >= interval:
+            average.add_snapshot(backend, step, self.ema_momentum)
+        is_collecting = self.is_test_due and self.validation is None
+        if not self.batches or (is_collecting and sum(map(len, self.batches)) < _TEST_SIZE):
+            self.batches += map(Samples.from_data, backend.peek_execution())
+
+    def after_step(self, backend: Backend) -> None:
+        if self.watches_steps:
+            self.average.record_values(backend)
+
+    def use_recent_statistics(
+        self, backend: Backend, step: int
+    ) -> contextlib.AbstractContextManager:
+        """Return a context in which the variables hold the statistics of the latest batches."""
+        if not self.average.statistics:
+            return contextlib.nullcontext()
+        self.average.add_snapshot(backend, step, self.ema_momentum)
+        return self.average.use_recent_statistics(backend)
+
+    def end_epoch(self, backend: Backend, step: int, scorer: StepScorer | None) -> None:
+        """Give the variables the evaluation weights. Without a `scorer`, the last test stands."""
+        average, self.is_training = self.average, False
+        average.adopt_changes(backend)
+        average.add_snapshot(backend, step, self.ema_momentum)
+        if self.is_test_due and scorer and self.batches:
+            self._test_average(backend, scorer)
+        average.swap_in(backend, self._uses_average())
+
+    def end_fit(self, backend: Backend) -> None:
+        """Keras has just replaced the weights by the optimizer's average, if it has one."""
+        if self.ema_momentum is not None and self.average.training:
+            self.average.adopt_changes(backend)
+            self.average.swap_in(backend, uses_average=True)
+
+    @contextlib.contextmanager
+    def swap_in_temporarily(self, backend: Backend) -> Iterator[None]:
+        """Within this context, the variables of an unfinished epoch hold the evaluation weights."""
+        self.average.adopt_changes(backend)
+        self.average.swap_in(backend, self._uses_average())
+        try:
+            yield
+        finally:
+            self.average.swap_out(backend)
+            self.after_step(backend)
+
+    def _uses_average(self) -> bool:
+        has_ema = self.ema_momentum is not None
+        return self.swaps_ema if has_ema else bool(self.average.counters.uses_average)
+
+    def _test_average(self, backend: Backend, scorer: StepScorer) -> None:
+        samples = self.validation or Samples.concatenate(self.batches)
+        scores = []
+        for uses_average in (True, False):
+            self.average.swap_in(backend, uses_average)
+            indices = np.arange(len(samples))[:_TEST_SIZE]
+            scores.append(scorer.score(samples, indices, len(self.batches[0]))[0])
+        is_rejected = is_worse(scores[0].value, scores[1].value, scores[1].weight)
+        counters = self.average.counters
+        self.average.counters = counters._replace(
+            tested_age=counters.age, uses_average=int(broadcast_from_first_process(not is_rejected))
+        )
