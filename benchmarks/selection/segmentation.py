@@ -1,6 +1,6 @@
 """The default selector beside fixed recipes, for a small U-Net.
 
-python benchmarks/segmentation.py camvid.tar --ignore-class 11
+python benchmarks/selection/segmentation.py camvid.tar --ignore-class 11
 
 The archive holds `{train,val,test}/{images,masks}/NAME.*`. Each run prints one line of JSON.
 """

@@ -1,6 +1,6 @@
 """The default selector beside no augmentation, on targets that some operations change.
 
-python benchmarks/regression.py mnist.npz    # x_train, y_train, x_test, y_test
+python benchmarks/selection/regression.py mnist.npz    # x_train, y_train, x_test, y_test
 
 Each run prints one line of JSON, with the mean absolute error on the test images.
 """

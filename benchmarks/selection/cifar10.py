@@ -1,6 +1,6 @@
 """Train WRN-16-4 on all of CIFAR-10 under one method, on a GPU or TPU.
 
-    KERAS_BACKEND=jax python benchmarks/cifar10.py default --data cifar10.npz --out results.jsonl
+    KERAS_BACKEND=jax python benchmarks/selection/cifar10.py default --data cifar10.npz --out results.jsonl
 
 Every method trains on the same 49,000 images. Only the default reads the other 1,000.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from selection_scenarios import METHODS, SCENARIOS
+from scenarios import METHODS, SCENARIOS
 
 import keras_selectaugment as ksa
 
@@ -22,7 +22,7 @@ TRAIN_COUNT, BATCH_SIZE = 49_000, 250
 def build_model(method, seed, epochs):
     keras.utils.set_random_seed(seed)
     network = ksa.networks.wide_resnet(16, 4, weight_decay=5e-4)
-    model = ksa.SelectAugment(network, seed=seed, **METHODS[method](SCENARIOS["cifar-5k"]))
+    model = ksa.SelectAugment(network, seed=seed, **METHODS[method](SCENARIOS["cifar-tuned"]))
     step_count = epochs * (TRAIN_COUNT // BATCH_SIZE)
     schedule = keras.optimizers.schedules.CosineDecay(
         0.01, step_count * 9 // 10, warmup_target=0.2, warmup_steps=step_count // 10

@@ -13,28 +13,12 @@ def build_small_cnn(shape, classes):
     return ksa.networks.small_cnn(shape, classes, weight_decay=1e-3)
 
 
-def build_residual_cnn(shape, classes):
-    """A residual network of eleven convolutions, narrow enough for two cores."""
-    decay = keras.regularizers.L2(5e-4)
-
-    def convolve(x, width, stride=1):
-        x = layers.Conv2D(width, 3, stride, "same", use_bias=False, kernel_regularizer=decay)(x)
-        return layers.BatchNormalization(momentum=0.9)(x)
-
-    pixels = keras.Input(shape)
-    x = ops.relu(convolve(layers.Rescaling(1 / 64, -2)(pixels), 16, 2))
-    for width in (24, 48):
-        x = ops.relu(convolve(x, width, 2))
-        for _ in range(2):
-            x = ops.relu(x + convolve(ops.relu(convolve(x, width)), width))
-    return keras.Model(pixels, layers.Dense(classes)(layers.GlobalAveragePooling2D()(x)))
-
-
-def build_patch_cnn(shape, classes):
-    """The small network on 3 x 3 patches, for photos."""
-    stem = [layers.Conv2D(8, 3, 3, use_bias=False), layers.BatchNormalization(momentum=0.9)]
-    rest = build_small_cnn((shape[0] // 3, shape[1] // 3, 8), classes)
-    return keras.Sequential([keras.Input(shape), *stem, layers.Rescaling(64, 127.5), rest])
+def build_normalized_cnn(shape, classes):
+    """Three convolutions with `BatchNormalization()` at its default momentum."""
+    stack = [keras.Input(shape), layers.Rescaling(1 / 255)]
+    for width, stride in ((16, 1), (32, 2), (64, 2)):
+        stack += [layers.Conv2D(width, 3, stride), layers.BatchNormalization(), layers.ReLU()]
+    return keras.Sequential([*stack, layers.GlobalAveragePooling2D(), layers.Dense(classes)])
 
 
 def build_tutorial_cnn(shape, classes):
@@ -46,21 +30,8 @@ def build_tutorial_cnn(shape, classes):
     return keras.Sequential([*stack, *head])
 
 
-def build_mixer(shape, classes):
-    """An MLP-Mixer on 4 x 4 patches of the image, with layer normalisation and no convolution."""
-    pixels = keras.Input(shape)
-    x = layers.Conv2D(64, shape[0] // 4, shape[0] // 4)(layers.Rescaling(1 / 64, -2)(pixels))
-    x = layers.Reshape((16, 64))(x)
-    for _ in range(2):
-        for size, order in ((16, (2, 1)), (64, (1, 2))):
-            y = layers.Permute(order)(layers.LayerNormalization()(x))
-            x += layers.Permute(order)(layers.Dense(size)(layers.Dense(2 * size, "relu")(y)))
-    x = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
-    return keras.Model(pixels, layers.Dense(classes)(x))
-
-
 def build_resnet18(shape, classes, trainable=True):
-    """`timm/resnet18.a1_in1k` from its weights alone, so that the benchmark needs no KerasHub."""
+    """The first three stages of `timm/resnet18.a1_in1k`, from its weights alone."""
     weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
     def convolve(x, convolution_name, normalization_name, stride=1):
@@ -78,7 +49,7 @@ def build_resnet18(shape, classes, trainable=True):
     x = (pixels - np.float32([123.7, 116.3, 103.5])) / np.float32([58.4, 57.1, 57.4])
     x = ops.relu(convolve(x, "conv1", "bn1", 2))
     x = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
-    for block in (f"layer{stage}.{index}." for stage in range(1, 5) for index in range(2)):
+    for block in (f"layer{stage}.{index}." for stage in range(1, 4) for index in range(2)):
         stride = 2 if block + "downsample.0.weight" in weights else 1
         branch = ops.relu(convolve(x, block + "conv1", block + "bn1", stride))
         if stride == 2:

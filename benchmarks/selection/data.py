@@ -9,7 +9,6 @@ import tarfile
 
 import numpy as np
 from PIL import Image, ImageOps
-from scipy import ndimage
 
 
 def slice_splits(x, y, **spans):
@@ -69,6 +68,14 @@ def read_steel(directory, side):
     return read_three_splits(directory / "steel.npz", side)
 
 
+def read_letters(directory, side):
+    return read_three_splits(directory / "letters.npz", side)
+
+
+def read_hands(directory, side):
+    return read_three_splits(directory / "hands.npz", side)
+
+
 def read_class_directories(path, side, ends):
     images = read_tar(path)
     names = np.random.default_rng(0).permutation(sorted(images))
@@ -87,77 +94,12 @@ def read_trashnet(directory, side):
     return read_class_directories(directory / "trashnet.tar", side, (1000, 1150, 1700))
 
 
-def read_waste(directory, side):
-    return read_class_directories(directory / "waste.tar", side, (600, 750, 800))
-
-
-def read_patches(path, side, classes, per_image):
-    """Crop patches from a segmentation data set. A patch's label is its center pixel's class."""
-    images, generator, splits = read_tar(path), np.random.default_rng(0), {}
-    by_stem = {name.rpartition(".")[0]: image for name, image in sorted(images.items())}
-    for name, key in {"train": "train", "validation": "val", "dev": "val", "test": "test"}.items():
-        x, y = [], []
-        for stem in (stem for stem in by_stem if f"/{key}/images/" in stem):
-            image = np.atleast_3d(by_stem[stem])
-            mask = np.asarray(by_stem[stem.replace("/images/", "/masks/")])
-            centers = mask[side // 2 : -side // 2, side // 2 : -side // 2]
-            for label, value in enumerate(classes):
-                corners = generator.permutation(np.argwhere(centers == value))[:per_image]
-                x += [image[top : top + side, left : left + side] for top, left in corners]
-                y += [label] * len(corners)
-        splits[name] = np.stack(x), np.array(y)
-    return shuffle_splits(splits)
-
-
-def read_street_patches(directory, side):
-    """Sky, building, road, pavement, tree, car and pedestrian."""
-    return read_patches(directory / "camvid.tar", side, (0, 1, 3, 4, 5, 8, 9), 2)
-
-
-def read_tile_patches(directory, side):
-    return read_patches(directory / "tiles.tar", side, (0, 1), 8)
-
-
-def generate_phantoms(directory, side):
-    """Aligned grey images like chest radiographs. Class 1 has a faint opacity in one lung."""
-    generator, count = np.random.default_rng(0), 5000
-    labels = generator.integers(0, 2, count)
-
-    def sample_normal(mean, deviation):
-        return generator.normal(mean, deviation, (count, 1, 1))
-
-    down, across = np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j]
-    scale = sample_normal(1, 0.05)
-    down, across = down * scale + sample_normal(0, 0.04), across * scale + sample_normal(0, 0.04)
-
-    def draw_ellipse(y, x, height, width):
-        return np.exp(-((((down - y) / height) ** 2 + ((across - x) / width) ** 2) ** 2))
-
-    lungs = draw_ellipse(-0.05, -0.42, 0.7, 0.3) + draw_ellipse(-0.05, 0.42, 0.7, 0.3)
-    lungs *= 1 - draw_ellipse(0.35, 0.18, 0.35, sample_normal(0.35, 0.04))  # the heart
-    ribs = 0.04 * np.sin(18 * down + 5 * abs(across) + sample_normal(0, 2))
-    lesion_x = generator.choice([-0.42, 0.42], (count, 1, 1)) + sample_normal(0, 0.07)
-    lesions = labels[:, None, None] * draw_ellipse(sample_normal(-0.05, 0.25), lesion_x, 0.2, 0.2)
-    texture = ndimage.gaussian_filter(generator.normal(0, 0.2, down.shape), (0, 1.2, 1.2))
-    darkness = lungs * (sample_normal(0.42, 0.05) + ribs - sample_normal(0.17, 0.04) * lesions)
-    images = sample_normal(0.72, 0.06) - darkness + texture
-    spans = {"train": (0, 400), "validation": (400, 500), "dev": (1000, 3000), "test": (3000, None)}
-    return slice_splits((255 * images.clip(0, 1)).astype("uint8")[..., None], labels, **spans)
-
-
 def add_label_noise(splits, generator):
     """Resample 30% of the training and validation labels."""
     for name in ("train", "validation"):
         x, y = splits[name]
         is_noisy = generator.random(len(y)) < 0.3
         splits[name] = x, np.where(is_noisy, generator.integers(0, y.max() + 1, len(y)), y)
-
-
-def make_long_tailed(splits, generator):
-    """Subsample the training split, so that the last class has a tenth of the first's samples."""
-    x, y = splits["train"]
-    keep_mask = generator.random(len(y)) < 0.1 ** (y / 9)
-    splits["train"] = x[keep_mask], y[keep_mask]
 
 
 def randomize_orientation(splits, generator):

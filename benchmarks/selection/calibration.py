@@ -1,15 +1,17 @@
 """Check the default's report in short fine-tunings on data whose safe flips are known.
 
-    python benchmarks/selection_calibration.py --data DATA --out calibration.jsonl
+    python benchmarks/selection/calibration.py --data DATA
 
 After each run, every operation's harm is measured again on up to 1,000 test images.
 """
 
+from pathlib import Path
+
 import numpy as np
+from run import Trainer, append_result, build_parser, load_splits
+from scenarios import CALIBRATION, FLIPS, SCENARIOS
 from scipy.special import softmax
-from selection import Trainer, append_result, build_parser, load_splits, run_jobs
-from selection_scenarios import CALIBRATION, FLIPS, SCENARIOS
-from selection_tables import print_table, read_results
+from tables import print_table, read_results
 
 from keras_selectaugment.augment.tuned.sampling import CONTINUOUS_OPERATIONS, NAMES
 
@@ -50,7 +52,7 @@ def run_scenario(name, options):
     count = min(len(splits[options.split][1]) // BATCH_SIZE * BATCH_SIZE, options.test_count)
     trainer = Trainer(SCENARIOS[name], "default", splits)
     for seed in (seed for seed in options.seeds if seed not in finished):
-        trainer.train(seed, validates=True)
+        trainer.train(seed)
         operations = trainer.model.report().operations
         measured = [operation for operation in operations.values() if operation.harm_interval]
         harm = measure_harm(
@@ -82,11 +84,12 @@ def print_summary(results):
 
 
 def main():
-    parser = build_parser(__doc__, CALIBRATION, [101, 102, 103])
+    parser = build_parser(__doc__, CALIBRATION, Path(__file__).with_name("calibration.jsonl"))
     parser.add_argument("--test-count", type=int, default=1000)
-    parser.add_argument("--split", choices=["dev", "test"], default="test")
     options = parser.parse_args()
-    run_jobs(run_scenario, [(name,) for name in options.scenarios], options)
+    options.out.touch()
+    for name in options.scenarios:
+        run_scenario(name, options)
     print_summary(read_results(options.out))
 
 
