@@ -1,6 +1,6 @@
 """Train WRN-16-4 on all of CIFAR-10 under one method, on a GPU or TPU.
 
-    KERAS_BACKEND=jax python benchmarks/selection/cifar10.py default --data cifar10.npz --out results.jsonl
+    python benchmarks/selection/cifar10.py default --data cifar10.npz --out results.jsonl
 
 Every method trains on the same 49,000 images. Only the default reads the other 1,000.
 """
