@@ -43,7 +43,7 @@ def configure_process():
     # Tracing makes millions of objects, and each collection would traverse all of TensorFlow's.
     gc.freeze()
     gc.set_threshold(50_000)
-    if IS_ENABLED and "tensorflow" in sys.modules:
+    if IS_ENABLED and sys.modules.get("tensorflow"):
         import tensorflow as tf
         from tensorflow.python.framework import ops
 
