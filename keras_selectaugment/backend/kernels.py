@@ -134,11 +134,12 @@ def for_each(mask: Tensor, body: Callable[[Tensor, Tensor], Tensor], state: Tens
     return ops.while_loop(lambda i, _: take(distances, i) > 0, run_iteration, (0, state))[1]
 
 
-def prevent_fusion(*arrays: Tensor) -> tuple[Tensor, ...]:
+def prevent_fusion(*arrays: Tensor, on_any_device: bool = False) -> tuple[Tensor, ...]:
     """Return `arrays`, computed once. On a CPU, XLA would recompute them in every consumer."""
-    if TORCH or not is_on_single_cpu() or (TENSORFLOW and not private.is_inside_xla()):
+    is_needed = on_any_device or is_on_single_cpu()
+    if TORCH or not is_needed or (TENSORFLOW and not private.is_inside_xla()):
         return arrays
-    if _RESPECTS_BARRIERS:
+    if _RESPECTS_BARRIERS or not is_on_single_cpu():
         return jax.lax.optimization_barrier(arrays) if JAX else private.add_xla_barrier(arrays)
     # XLA fuses nothing across a conditional, and cannot prove that this one's predicate is False.
     first_value = ops.sum(ops.reshape(arrays[0], (-1,))[:1])  # a replica's batch may be empty

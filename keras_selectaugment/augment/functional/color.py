@@ -169,8 +169,7 @@ def _to_levels(images: Tensor) -> Tensor:
 
 def _to_table_indices(images: Tensor) -> Tensor:
     """Return each value's index in its sample's flattened `(C, 256)` table."""
-    offsets = _tile_for_rows(ops.arange(images.shape[-1], dtype="int32") * 256, images)
-    return flatten_rows(_to_levels(images)) + offsets
+    return _to_levels(images) + ops.arange(images.shape[-1], dtype="int32") * 256
 
 
 def _count_darker_pixels(images: Tensor) -> Tensor:
@@ -205,5 +204,5 @@ def equalize(images: Tensor, is_exact: bool = True) -> Tensor:
     table = ops.minimum((darker_counts + step // 2) // ops.maximum(step, 1), 255)
     table = ops.where(step > 0, table, ops.arange(256, dtype="int32"))
     table = ops.reshape(ops.cast(table, images.dtype), (batch_size, channel_count * 256))
-    indices = _to_levels(images) + ops.arange(channel_count, dtype="int32") * 256
-    return kernels.take_per_sample(kernels.prevent_fusion(table)[0], indices)
+    (table,) = kernels.prevent_fusion(table, on_any_device=True)  # or each pixel would divide
+    return kernels.take_per_sample(table, _to_table_indices(images))
