@@ -235,26 +235,28 @@ def run_in_fixed_order(
         parameters: For each kernel in order, its `(B, 1)` amounts; for "box", `(B, 4)` edges.
         is_applied: bool `(B, kernels)`.
     """
-    is_quantized = is_uint8(images, options.value_range)
-    *color_kernels, _ = kernel_names = [*parameters]
+    is_quantized, kernel_names = is_uint8(images, options.value_range), [*parameters]
+    color_kernels = [kernel for kernel in kernel_names if kernel != "box"]
 
-    def run_in_loop(images: Tensor, is_applied: Tensor, amounts: Tensor, box: Tensor) -> Tensor:
+    def run_in_loop(images: Tensor, is_applied: Tensor, table: Tensor) -> Tensor:
         indices = ops.where(is_applied, ops.arange(len(kernel_names), dtype="int32"), SKIP)
-        table = ops.concatenate([pad_parameters(v) for v in (amounts, box[:, None])], 1)
         plan = OperationPlan(kernel_names, indices, table)
         return to_float32(_run_in_loop(images, plan, is_quantized, options))
 
-    def run_masked(images: Tensor, is_applied: Tensor, amounts: Tensor, box: Tensor) -> Tensor:
+    def run_masked(images: Tensor, is_applied: Tensor, table: Tensor) -> Tensor:
         images = to_float32(images)
         x = to_uint8_range(images, options.value_range)
         for index, kernel in enumerate(color_kernels):
-            result = _apply_color_kernel(kernel, x, amounts[:, index, 0], is_quantized, options)
+            result = _apply_color_kernel(kernel, x, table[:, index, 0], is_quantized, options)
             x = ops.where(broadcast_per_sample(is_applied[:, index]), to_float32(result), x)
-        is_changed = broadcast_per_sample(ops.any(is_applied[:, :-1], axis=1))
+        is_changed = broadcast_per_sample(ops.any(is_applied[:, : len(color_kernels)], axis=1))
         images = ops.where(is_changed, from_uint8_range(x, options.value_range), images)
-        return geometry.paste_box(images, options.fill, ops.where(is_applied[:, -1:], box, 0.0))
+        if "box" not in kernel_names:
+            return images
+        box = ops.where(is_applied[:, -1:], table[:, -1, :4], 0.0)
+        return geometry.paste_box(images, options.fill, box)
 
-    amounts = ops.stack([parameters[kernel] for kernel in color_kernels], axis=1)
-    return dispatch_by_device(
-        run_in_loop, run_masked, images, is_applied, amounts, parameters["box"]
-    )
+    columns = [ops.stack([parameters[k] for k in color_kernels], 1)] if color_kernels else []
+    columns += [parameters["box"][:, None]] if "box" in kernel_names else []
+    table = ops.concatenate([pad_parameters(column) for column in columns], axis=1)
+    return dispatch_by_device(run_in_loop, run_masked, images, is_applied, table)

@@ -5,6 +5,7 @@ is traced once and each statistic of an image is computed once.
 """
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 from keras import ops
@@ -12,8 +13,8 @@ from keras import ops
 from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.plans import PlanOptions, run_in_fixed_order
 from keras_selectaugment.augment.label_sources import Augmented, labels_kept
-from keras_selectaugment.augment.pixel_range import ValueRange, resolve_fill
-from keras_selectaugment.augment.policies.ranges import RANGES, Range
+from keras_selectaugment.augment.pixel_range import ValueRange, resolve_fill, to_float32
+from keras_selectaugment.augment.policies.ranges import RANGES, WARPS, Range
 from keras_selectaugment.augment.targets import Border, Warp
 from keras_selectaugment.augment.tuned import sampling
 from keras_selectaugment.augment.tuned.sampling import NAMES, TUNABLE
@@ -35,7 +36,12 @@ _MAX_ERASE_ASPECT_RATIO = 3
 
 
 def apply_magnitudes(
-    images: Tensor, magnitudes: Tensor, seed: Tensor, value_range: ValueRange, border: Border = None
+    images: Tensor,
+    magnitudes: Tensor,
+    seed: Tensor,
+    value_range: ValueRange,
+    border: Border = None,
+    enabled: Collection[str] = NAMES,
 ) -> Augmented:
     """Apply each operation of `NAMES` at its magnitude, a fraction of its wide range.
 
@@ -46,6 +52,7 @@ def apply_magnitudes(
         images: float32, or uint8 with range (0, 255).
         magnitudes: float32 `(B, operations)`, from 0 to 1.
         border: By default, zooms and shifts reflect at the borders, and other warps fill.
+        enabled: The operations whose magnitudes may be above 0. Only these are compiled.
 
     Returns:
         float32 images, and their geometry. A sample whose magnitudes are all 0 is unchanged.
@@ -66,19 +73,23 @@ def apply_magnitudes(
 
     warp, full_transform = _compose_matrices(images, amount, 2 * placement_uniforms - 1)
     indices = geometry.compute_warp_indices(images, full_transform, reflects=border != "fill")
-    if border is None:
+    fills = border == "fill" or (border is None and any(name in enabled for name in WARPS))
+    if fills and border is None:
         is_inside = geometry.compute_warp_indices(images, warp, reflects=False) >= 0
         (indices,) = prevent_fusion(ops.where(is_inside, indices, -1))
-    warp_fill = None if border == "reflect" else ops.cast(fill, images.dtype)
-    images = geometry.read_pixels(images, indices, warp_fill)
+    images = geometry.read_pixels(images, indices, ops.cast(fill, images.dtype) if fills else None)
 
     amount["posterize"] = ops.round(amount["posterize"])
-    parameters = {name: amount[name] for name in _COLOR_ORDER}
-    parameters["box"] = _compute_erased_box(images, amount["erase"][:, 0], box_uniforms)
-    is_applied = ops.take(tunable, [TUNABLE.index(n) for n in (*_COLOR_ORDER, "erase")], axis=1) > 0
-    options = PlanOptions(value_range, fill, matches_pillow=False)
-    images = run_in_fixed_order(images, parameters, is_applied, options)
-    return labels_kept(images, geometry=(Warp(full_transform),))
+    parameters = {name: amount[name] for name in _COLOR_ORDER if name in enabled}
+    if "erase" in enabled:
+        parameters["box"] = _compute_erased_box(images, amount["erase"][:, 0], box_uniforms)
+    if parameters:
+        used_columns = [TUNABLE.index(n) for n in (*_COLOR_ORDER, "erase") if n in enabled]
+        options = PlanOptions(value_range, fill, matches_pillow=False)
+        images = run_in_fixed_order(
+            images, parameters, ops.take(tunable, used_columns, axis=1) > 0, options
+        )
+    return labels_kept(to_float32(images), geometry=(Warp(full_transform),))
 
 
 def _compose_matrices(

@@ -1,6 +1,6 @@
 """`TunedPool`: `Tuned`'s extra layers, operations and mixing for given magnitudes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import keras
 from keras import ops
@@ -20,7 +20,8 @@ from keras_selectaugment.rng import Tensor, fold
 class TunedPool:
     """The interface of `Pool` for a `Tuned` layer. `operation` holds each sample's magnitudes.
 
-    `mixers` is empty, or the `augment_batch` of each of `MIXING_OPERATIONS`.
+    `mixers` is empty, or the `augment_batch` of each of `MIXING_OPERATIONS`. Only the `enabled`
+    built-in operations are compiled, so the magnitudes of the others must be 0.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class TunedPool:
         value_range: ValueRange,
         image_shape: tuple,
         channels_first: bool,
+        enabled: Collection[str] = NAMES,
     ) -> None:
         input_spec = PixelSpec(value_range, image_shape, channels_first)
         chains = [build_member_chains([layer], input_spec)[0] for layer in extra]
@@ -46,7 +48,7 @@ class TunedPool:
                 f"{' and '.join(MIXING_OPERATIONS)} for that."
             )
         self.mixers, self.mixes_labels = mixers, bool(mixers)
-        self.value_range = value_range
+        self.value_range, self.enabled = value_range, frozenset(enabled)
         self._apply_built_in_compiled = jit_padded(self._apply_built_in)
 
     def apply(
@@ -69,12 +71,15 @@ class TunedPool:
     def _apply_built_in(
         self, images: Tensor, seed: Tensor, magnitudes: Tensor, targets: Targets
     ) -> Augmented:
-        unmixed = apply_magnitudes(images, magnitudes, seed, self.value_range, targets.border)
+        unmixed = apply_magnitudes(
+            images, magnitudes, seed, self.value_range, targets.border, self.enabled
+        )
         images = unmixed.images
         targets = move_targets(targets, unmixed.geometry or (), images)
         result = labels_kept(images, *targets)
         for name, mix in zip(MIXING_OPERATIONS, self.mixers, strict=False):
-            if targets.is_empty or (name == "cutmix" and targets.coordinates is None):
+            can_mix = targets.is_empty or (name == "cutmix" and targets.coordinates is None)
+            if can_mix and name in self.enabled:
                 sample_mask = magnitudes[:, NAMES.index(name)] > 0
                 mixed = mix(images, fold(seed, 2), sample_mask, self.value_range, *targets)
                 result = merge_batches(sample_mask, mixed, result)
