@@ -6,6 +6,7 @@ is one program, these functions are equivalent to `kernels.jit`.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -48,23 +49,12 @@ def jit_static(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Capacities:
-    """The batch sizes for which a function has been compiled."""
-
-    def __init__(self) -> None:
-        self.sizes: set[int] = set()
-
-    def find_for_static(self, count: int) -> int:
-        sizes = (size for size in self.sizes if count <= size <= _MAX_STATIC_PADDING * count)
-        self.sizes |= {capacity := min(sizes, default=count)}
-        return capacity
-
-    def find_for_dynamic(self, count: int) -> np.int32:
-        """A growing batch size at least doubles the capacity, so that it compiles rarely."""
-        sizes = tuple(self.sizes)  # replicas call this concurrently
-        grown = max(int(count), 2 * max(sizes, default=0))
-        self.sizes |= {capacity := min((size for size in sizes if size >= count), default=grown)}
-        return np.int32(capacity)
+def _reserve_capacity(capacities: set[int], count: int) -> np.int32:
+    """Return the least capacity for `count` samples. A new one at least doubles the largest."""
+    known = tuple(capacities)  # replicas call this concurrently
+    grown = max(int(count), 2 * max(known, default=0))
+    capacities.add(capacity := min((size for size in known if size >= count), default=grown))
+    return np.int32(capacity)
 
 
 def _compile_in_background(function: Any, batch_size: int) -> None:
@@ -92,7 +82,7 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
     The results of `fn` must not depend on the padding: wherever one sample's result depends on the
     batch size, `fn` must use `rng.get_sample_count`.
     """
-    compiled, capacities = jit(fn), _Capacities()
+    compiled, capacities = jit(fn), set[int]()
 
     @jit
     def call_with_count(count: Tensor, seed: Tensor, images: Tensor, *per_sample: Any) -> Any:
@@ -104,28 +94,27 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def call_padded(images: Tensor, seed: Tensor, *per_sample: Any) -> Any:
         batch = _map_tensors(tf.convert_to_tensor, (images, *per_sample))
-        count, static_count = tf.shape(images)[0], images.shape[0]
-        known_count = len(capacities.sizes)
-        if static_count is None:
-            capacity = tf.numpy_function(capacities.find_for_dynamic, [count], tf.int32)
-            capacity = tf.ensure_shape(capacity, ())
+        # One trace, with a dynamic batch size, serves every capacity.
+        specs = _map_tensors(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
+        scalar, pair = tf.TensorSpec((), "int32"), tf.TensorSpec((2,), "int32")
+        function = private.trace_with_stable_names(call_with_count, scalar, pair, *specs)
+        count, size = tf.shape(images)[0], images.shape[0]
+        if size is None:
+            reserve = functools.partial(_reserve_capacity, capacities)
+            capacity = tf.ensure_shape(tf.numpy_function(reserve, [count], tf.int32), ())
+        elif usable := [c for c in capacities if size <= c <= _MAX_STATIC_PADDING * size]:
+            capacity = min(usable)
         else:
-            capacity = capacities.find_for_static(static_count)
+            capacities.add(capacity := size)
+            _compile_in_background(function, capacity)
 
         def pad(x: Tensor) -> Tensor:
             return tf.pad(x, [(0, capacity - count)] + [(0, 0)] * (x.shape.rank - 1))
 
         def remove_padding(x: Tensor, traced: Tensor) -> Tensor:
-            if traced.shape[:1].as_list() != [None]:  # it has no batch axis
-                return x
-            return tf.ensure_shape(x[:count], (static_count, *x.shape[1:]))
+            has_batch_axis = traced.shape[:1].as_list() == [None]
+            return tf.ensure_shape(x[:count], (size, *x.shape[1:])) if has_batch_axis else x
 
-        # One trace, with a dynamic batch size, serves every capacity.
-        specs = _map_tensors(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
-        scalar, pair = tf.TensorSpec((), "int32"), tf.TensorSpec((2,), "int32")
-        function = call_with_count.get_concrete_function(scalar, pair, *specs)  # type: ignore[attr-defined]
-        if static_count is not None and len(capacities.sizes) > known_count:
-            _compile_in_background(function, capacity)
         result = function(count, seed, *_map_tensors(pad, batch))
         return _map_tensors(remove_padding, result, function.structured_outputs)
 

@@ -5,6 +5,7 @@ are imported where they are used, so that such a release cannot break the packag
 """
 
 import contextlib
+import itertools
 import inspect
 import pkgutil
 from collections.abc import Callable, Collection, Iterator
@@ -29,6 +30,9 @@ def import_private_name(name: str) -> Any:
             f"Keras {keras.__version__} has no `{name}`, which keras-selectaugment needs. "
             f'Install a supported version: pip install "{SUPPORTED_KERAS}"'
         ) from error
+
+
+_function_ids = itertools.count(2**48)  # beyond any that TensorFlow assigns
 
 
 class KeepsStepLogs(keras.Model):
@@ -166,6 +170,20 @@ def parse_tensorflow_xla_flags() -> None:
     from tensorflow.python.client import pywrap_tf_session
 
     pywrap_tf_session.TF_GetXlaConstantFoldingDisabled()
+
+
+def trace_with_stable_names(function: Any, *specs: Any) -> Any:
+    """Trace a `tf.function` with the same names in every run, for the compilation cache's key.
+
+    TensorFlow numbers functions from a counter that every tensor advances, in any thread.
+    """
+    from tensorflow.python.framework import ops
+
+    original, ops.uid = ops.uid, _function_ids.__next__
+    try:
+        return function.get_concrete_function(*specs)
+    finally:
+        ops.uid = original
 
 
 def is_tracing_tf_data() -> bool:
