@@ -2,6 +2,8 @@
 
     python -m benchmarks.speed [SECTION ...] [--clock cpu]
 
+A whole `fit` has a command of its own: python -m benchmarks.speed.whole_fit
+
 docs/performance.md describes the method and gives recorded results of the sections. KERAS_BACKEND
 selects the backend. The peers are in benchmarks/requirements.txt. A missing one is omitted.
 """
@@ -12,6 +14,7 @@ import subprocess
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("SELECTAUGMENT_CACHE", "0")  # time the compilation
 # Share a GPU with torchvision and with the processes of the section "start".
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
@@ -25,9 +28,9 @@ DEFAULT_SECTIONS = {
     "policies": layers.benchmark_policies,
     "recipe": layers.benchmark_recipe,
     "others": layers.benchmark_keras_layers,
+    "threads": layers.benchmark_threads,
     "shapes": layers.benchmark_shapes,
     "interfaces": layers.benchmark_interfaces,
-    "whole": fit.benchmark_fit,
     "start": fit.benchmark_start,
 }
 SECTIONS = DEFAULT_SECTIONS | {

@@ -16,7 +16,6 @@ from .tools import (
     Clock,
     Shape,
     format_shape,
-    is_installed,
     load_photo_batch,
     print_table,
 )
@@ -62,10 +61,6 @@ def build_model(
     loss = LOSSES.get(network, keras.losses.CategoricalCrossentropy(from_logits=True))
     model.compile(keras.optimizers.SGD(0.01, momentum=0.9), loss)
     return model
-
-
-def repeat_batch(shape: Shape, batch_count: int) -> list[np.ndarray]:
-    return [np.concatenate([x] * batch_count) for x in load_photo_batch(shape)]
 
 
 def fit_model(
@@ -137,36 +132,6 @@ def benchmark_tasks(clock: Clock) -> None:
 
     title = f"A step at {format_shape(shape)}, over a `fit` of 200: ms"
     print_table(title, ["Network", *names, "Ratio"], generate_rows())
-
-
-def benchmark_fit(clock: Clock) -> None:
-    """An entire short fit, compared with Keras's RandAugment in tf.data."""
-    if not is_installed("tensorflow"):
-        print(
-            "\nAn entire `fit` compared with `tf.data` was not timed: TensorFlow is not installed."
-        )
-        return
-    import tensorflow as tf
-
-    shape, batch_count, epochs = SHAPES[0], 128, 4
-
-    def measure_fit(wrapper_name: str) -> float:
-        data = tf.data.Dataset.from_tensor_slices(tuple(repeat_batch(shape, batch_count))).batch(
-            shape[0]
-        )
-        start = clock()
-        model = build_model("small_cnn", shape, WRAPPERS[wrapper_name])
-        if wrapper_name == "Plain":
-            layer = keras.layers.RandAugment(num_ops=2)
-            data = data.map(lambda x, y: (layer(x), y), num_parallel_calls=tf.data.AUTOTUNE)
-        options = {"validation_data": load_photo_batch(shape), "shuffle": False, "verbose": 0}
-        model.fit(data.prefetch(2), epochs=epochs, **options)
-        return clock() - start
-
-    wrapped, plain = measure_fit("Default"), measure_fit("Plain")
-    header = ["Batch", "Steps", "Default", "`keras.layers.RandAugment` in `tf.data`", "Speedup"]
-    row = [format_shape(shape), batch_count * epochs, wrapped, plain, f"{plain / wrapped:.1f}x"]
-    print_table("An entire `fit` of small_cnn, compilation included: seconds", header, [row])
 
 
 def _get_peak_megabytes() -> float:

@@ -1,7 +1,10 @@
 """The sections that time augmentation alone."""
 
 import functools
+import itertools
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -110,6 +113,35 @@ def benchmark_policies(clock: Clock) -> None:
         (format_shape(s), name, measure_policy(name, s, clock)) for s in SHAPES for name in POLICIES
     ]
     _print_comparison("Policies", rows)
+
+
+def benchmark_threads(clock: Clock) -> None:
+    """A parallel `tf.data` map, compared with Albumentations on as many threads (wall clock)."""
+    if not (is_installed("tensorflow") and is_installed("albumentations")):
+        print("\nThreads were not timed: that needs TensorFlow and Albumentations.")
+        return
+    import tensorflow as tf
+
+    thread_count = len(os.sched_getaffinity(0))
+    batch_count = 8 * thread_count
+
+    def measure_layer(name: str, shape: Shape) -> dict[str, float]:
+        images = load_photo_batch(shape)[0]
+        dataset = tf.data.Dataset.from_tensors(images).repeat(batch_count)
+        dataset = dataset.map(get_layer(name), num_parallel_calls=thread_count)
+        run_peer = peers.build_per_image_runners(name, images)["Albumentations"]
+        with ThreadPoolExecutor(thread_count) as pool:
+            runners = {
+                OURS: lambda: sum(1 for _ in dataset),
+                "Albumentations": lambda: list(
+                    pool.map(lambda _: len(run_peer()), range(batch_count))
+                ),
+            }
+            return {key: ms / batch_count for key, ms in measure_runners(runners, clock).items()}
+
+    cases = itertools.product((SHAPES[1], OTHER_SHAPES[-1]), ("RandAugment", "Tuned"))
+    rows = [(format_shape(shape), name, measure_layer(name, shape)) for shape, name in cases]
+    _print_comparison(f"On {thread_count} threads", rows)
 
 
 def benchmark_recipe(clock: Clock) -> None:

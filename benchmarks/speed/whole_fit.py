@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -22,6 +23,7 @@ import keras
 import numpy as np
 
 import keras_selectaugment as ksa
+from keras_selectaugment.backend.kernels import JAX
 
 from .fit import build_unet
 from .tools import CLASS_COUNT, describe_environment, load_photo_batch, print_table
@@ -55,45 +57,56 @@ def build_task(task: str, images: np.ndarray) -> tuple[keras.Model, object, np.n
     return ksa.networks.small_cnn(shape, CLASS_COUNT), loss, classes
 
 
-def measure_fit(
-    task: str, kind: str, is_wrapped: bool, options: argparse.Namespace, cache_directory: str
-) -> np.ndarray:
+def build_augmented_dataset(
+    x: np.ndarray, y: np.ndarray, batch_size: int, layers: list[keras.Layer]
+) -> object:
+    import tensorflow as tf
+
+    pipeline = keras.layers.Pipeline(layers)
+    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size)
+    return dataset.map(lambda x, y: (pipeline(x), y), tf.data.AUTOTUNE).prefetch(2)
+
+
+def measure_fit(task: str, kind: str, is_wrapped: bool, options: argparse.Namespace) -> np.ndarray:
     """Return the CPU seconds and the wall-clock seconds."""
-    os.environ["XDG_CACHE_HOME"] = cache_directory
     x, _ = load_photo_batch((options.samples + VALIDATION_COUNT, *options.size, 3))
     keras.utils.set_random_seed(0)
     start = np.array([time.process_time(), time.perf_counter()])
-    network, loss, y = build_task(task, x)
-    if is_wrapped:
-        model = ksa.SelectAugment(network)
-    else:  # these layers do not move the masks, which saves them time
-        layers = keras.layers.RandomFlip("horizontal"), keras.layers.RandomTranslation(0.125, 0.125)
-        model = keras.Sequential([keras.Input(x.shape[1:]), *layers, network])
-    model.compile("adam", loss)
+    model, loss, y = build_task(task, x)
     training, validation = zip(*(np.split(part, [options.samples]) for part in (x, y)), strict=True)
+    arguments = {"x": training[0], "y": training[1], "batch_size": options.batch_size}
     if kind == "stream":
-        training, validation = (Batches(*d, options.batch_size) for d in (training, validation))
-        arguments = {"x": training}
-    else:
-        arguments = {"x": training[0], "y": training[1], "batch_size": options.batch_size}
+        arguments = {"x": Batches(*training, options.batch_size)}
+        validation = Batches(*validation, options.batch_size)
+    if is_wrapped:
+        model = ksa.SelectAugment(model)
+    else:  # these layers do not move the masks, which saves them time
+        layers = [
+            keras.layers.RandomFlip("horizontal"),
+            keras.layers.RandomTranslation(1 / 8, 1 / 8),
+        ]
+        if JAX:  # inside the model they would turn off compilation, which is ten times slower
+            arguments = {"x": build_augmented_dataset(*training, options.batch_size, layers)}
+        else:
+            model = keras.Sequential([keras.Input(x.shape[1:]), *layers, model])
+    model.compile("adam", loss)
     model.fit(**arguments, validation_data=validation, epochs=options.epochs, verbose=0)
     return np.array([time.process_time(), time.perf_counter()]) - start
 
 
-def generate_rows(options: argparse.Namespace) -> Iterator[list]:
+def generate_rows(options: argparse.Namespace, cache_directory: str) -> Iterator[list]:
+    os.environ |= {"XDG_CACHE_HOME": cache_directory, "SELECTAUGMENT_CACHE": "1"}
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["keras", "sklearn.datasets"])
 
     def measure_in_new_process(*arguments: object) -> np.ndarray:
         with ProcessPoolExecutor(1, context) as pool:
-            return pool.submit(measure_fit, *arguments).result()
+            return pool.submit(measure_fit, *arguments, options).result()
 
     for task, kind in itertools.product(options.tasks, options.inputs):
-        with tempfile.TemporaryDirectory() as cache_directory:
-            plain, *runs = (
-                measure_in_new_process(task, kind, is_wrapped, options, cache_directory)
-                for is_wrapped in (False, *[True] * options.runs)
-            )
+        for path in Path(cache_directory).glob("*/*"):
+            path.unlink()
+        plain, *runs = (measure_in_new_process(task, kind, i > 0) for i in range(options.runs + 1))
         for clock, name in enumerate(("CPU", "wall")):
             cells = (f"{run[clock]:.1f} ({run[clock] / plain[clock]:.2f}x)" for run in runs)
             yield [task, kind, name, f"{plain[clock]:.1f}", *cells]
@@ -116,9 +129,9 @@ def main() -> None:
     shape = " x ".join(map(str, (options.batch_size, *options.size)))
     header = ["Task", "Input", "Clock", "Keras's layers"]
     header += [f"Default, run {index + 1}" for index in range(options.runs)]
-    print_table(
-        f"A `fit` of {step_count} steps at {shape}: seconds", header, generate_rows(options)
-    )
+    with tempfile.TemporaryDirectory() as cache_directory:
+        rows = generate_rows(options, cache_directory)
+        print_table(f"A `fit` of {step_count} steps at {shape}: seconds", header, rows)
 
 
 if __name__ == "__main__":
