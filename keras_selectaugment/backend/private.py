@@ -5,8 +5,8 @@ are imported where they are used, so that such a release cannot break the packag
 """
 
 import contextlib
-import itertools
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Callable, Collection, Iterator
 from typing import Any

@@ -154,3 +154,25 @@ def test_uint8_images_differ_from_float_images_only_by_rounding(is_on_cpu):
     expected = run_magnitudes(images.astype("float32"), magnitudes)
     actual = run_magnitudes(images, magnitudes, is_on_cpu=is_on_cpu)
     assert np.abs(actual - expected).max() < 1.5 and not (actual % 1).any()
+
+
+@pytest.mark.parametrize(
+    ("enabled", "is_on_cpu"),
+    [(("shift", "mirror"), True), (("rotate", "erase"), False), (("solarize",), True)],
+)
+def test_disabled_operations_are_not_traced_and_change_no_result(enabled, is_on_cpu):
+    magnitudes = np.tile(np.float32([0.7 * (name in enabled) for name in NAMES]), (BATCH_SIZE, 1))
+    expected = run_magnitudes(IMAGES, magnitudes, is_on_cpu=is_on_cpu)
+
+    def run(*arguments):
+        return apply_magnitudes(*arguments, (0, 255), enabled=enabled).images
+
+    with (
+        mock.patch.object(kernels, "is_on_cpu", lambda: is_on_cpu),
+        mock.patch.object(color, "equalize") as equalize,
+    ):
+        arguments = map(ops.convert_to_tensor, (IMAGES, magnitudes, np.int32([1, 2])))
+        actual = ops.convert_to_numpy(kernels.jit(run)(*arguments))
+    equalize.assert_not_called()
+    np.testing.assert_array_equal(actual, expected)
+    assert (actual != IMAGES).any()
