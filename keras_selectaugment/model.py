@@ -16,7 +16,7 @@ from keras_selectaugment.selectors import Selector
 from keras_selectaugment.selectors.adaptive.report import Report
 from keras_selectaugment.storage import h5_file, model_file
 from keras_selectaugment.storage.stored_model import StoredModel
-from keras_selectaugment.tasks.base import MixedTargets, build_metric_inputs
+from keras_selectaugment.tasks.base import MixedTargets, Task, build_metric_inputs
 from keras_selectaugment.tasks.classification import Classification
 from keras_selectaugment.tasks.mixed_loss import compute_mixed_loss
 from keras_selectaugment.trainers import StepContext, Trainer
@@ -39,7 +39,7 @@ class Selection(NamedTuple):
     """What a training step would make of a batch."""
 
     images: np.ndarray  # float32, as the classifier gets them
-    labels: Any  # as given, or moved masks; if the augmentation mixes them, one column per output
+    labels: Any  # moved with the images; if the augmentation mixes them, one column per output
     selected: np.ndarray  # one bool per sample
 
 
@@ -62,6 +62,8 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         seed: Of the selector and the augmentations. By default, `keras.utils.set_random_seed`'s.
         average_weights: Whether validation, callbacks and the finished model get averaged weights
             and current batch-normalization statistics. By default, only under the default selector.
+        task: What the targets are: an object from `ksa.tasks`, or a dict of them by output name. By
+            default it is inferred. Keypoints and boxes move with the image only if declared.
 
     Example:
 
@@ -82,6 +84,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         value_range: ValueRange | None = None,
         seed: int | None = None,
         average_weights: bool | None = None,
+        task: Task | dict[str, Task] | None = None,
         **kwargs: Any,
     ) -> None:
         check_classifier(classifier)
@@ -89,7 +92,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         self.classifier = classifier
         self._takes_training = copy_training_argument(classifier, self)
         arguments = Arguments(
-            augmentation, selector, base_augmentation, value_range, seed, average_weights
+            augmentation, selector, base_augmentation, value_range, seed, average_weights, task
         )
         self._arguments = arguments
         self._preprocessing = Preprocessing(classifier, arguments)

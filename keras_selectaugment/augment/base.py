@@ -2,19 +2,26 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_selectaugment.augment import inputs, layouts, pixel_range, range_check
+from keras_selectaugment.augment import (
+    coordinate_entries,
+    inputs,
+    layouts,
+    pixel_range,
+    range_check,
+)
+from keras_selectaugment.augment.coordinate_formats import BOX_FORMATS, check_flip_pairs
 from keras_selectaugment.augment.functional.coordinates import Coordinates
 from keras_selectaugment.augment.inputs import MASKS, Entries
 from keras_selectaugment.augment.label_sources import Augmented as Augmented
 from keras_selectaugment.augment.label_sources import labels_kept as labels_kept
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange
-from keras_selectaugment.augment.targets import Targets, move_targets
+from keras_selectaugment.augment.targets import Geometry, Targets, move_targets
 from keras_selectaugment.augment.validation import check_choice, check_number
 from keras_selectaugment.backend import host, kernels, private
 from keras_selectaugment.rng import Tensor, fold, uniform
@@ -40,10 +47,13 @@ class Augmentation(keras.layers.Layer):
         seed: An integer. The same seed gives the same augmentations on every backend.
         data_format: "channels_last" or "channels_first". Defaults to Keras's setting.
         probability: The probability that an image is augmented.
+        bounding_box_format: A format of `keras.utils.bounding_boxes`, such as "rel_xyxy".
+        flip_pairs: Pairs of indices of keypoints that a flip swaps, such as the two eyes.
 
     Call arguments:
         data: An image, a batch, a tuple `(images, labels)`, or a dict with the key "images" and
-            optionally "labels" and "segmentation_masks".
+            optionally "labels", "segmentation_masks", "keypoints" of shape `(B, K, 2)` in pixels,
+            and "bounding_boxes": `{"boxes": (B, N, 4), "labels": (B, N)}`, padded with label -1.
         labels: The labels, if `data` is an image or a batch.
         training: Whether to augment. Defaults to True, except inside a model that has weights.
 
@@ -79,6 +89,8 @@ class Augmentation(keras.layers.Layer):
         seed: int | None = None,
         data_format: str | None = None,
         probability: float = 1.0,
+        bounding_box_format: str = "xyxy",
+        flip_pairs: Sequence[tuple[int, int]] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -92,6 +104,10 @@ class Augmentation(keras.layers.Layer):
             ("channels_last", "channels_first"),
         )
         self.probability = check_number("probability", probability, 0, 1)
+        self.bounding_box_format = check_choice(
+            "bounding_box_format", bounding_box_format, BOX_FORMATS
+        )
+        self.flip_pairs = check_flip_pairs(flip_pairs)
         self.generator = keras.random.SeedGenerator(seed)
         self.range_check_state = range_check.RangeCheckState()
         # Inputs from tf.data may not be backend tensors, and labels must keep their precision.
@@ -131,6 +147,10 @@ class Augmentation(keras.layers.Layer):
         """Return the `(B, H, W, K)` masks that match the result of `at_inference`."""
         return masks
 
+    def geometry_at_inference(self, images: Tensor) -> Geometry | None:
+        """Return how `at_inference` moves boxes and keypoints, or None if that is unknown."""
+        return None if self.output_size else ()
+
     def augment_batch(
         self,
         images: Tensor,
@@ -154,6 +174,10 @@ class Augmentation(keras.layers.Layer):
             parameters = inspect.signature(self.transform).parameters
             kwargs |= {name: value for name, value in optional.items() if name in parameters}
         result = self.transform(images, seed, selected, value_range, **kwargs)
+        return self._move_targets(targets, result)
+
+    def _move_targets(self, targets: Targets, result: Augmented) -> Augmented:
+        """Return `result` with the `targets` of its input, unless it already has them."""
         moved = result.targets
         if moved.is_empty and result.geometry is not None:
             moved = move_targets(targets, result.geometry, result.images)
@@ -196,7 +220,7 @@ class Augmentation(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._get_attributes(
-            "value_range", "seed", "data_format", "probability"
+            "value_range", "seed", "data_format", "probability", "bounding_box_format", "flip_pairs"
         )
 
     def _get_attributes(self, *names: str) -> dict[str, Any]:
@@ -205,7 +229,8 @@ class Augmentation(keras.layers.Layer):
     def _map_entries(self, fn: Callable[[Entries], Entries], data: Any, labels: Any) -> Any:
         """Apply `fn` to the entries that the layer reads, and restore the input structure."""
         if isinstance(data, Mapping):
-            return {**data, **fn(inputs.select_entries(data, self._reads_labels()))}
+            entries = inputs.select_entries(data, self._reads_labels())
+            return coordinate_entries.merge_entries(data, fn(entries))
         if isinstance(data, tuple):
             data, labels = data
         result = self._map_entries(fn, {"images": data, "labels": labels}, None)
@@ -226,8 +251,26 @@ class Augmentation(keras.layers.Layer):
     def _get_label_batch(self, entries: Entries) -> Tensor:
         return entries["labels"] if "B" in self._infer_axes(entries) else entries["labels"][None]
 
+    def _compute_coordinate_specs(self, entries: Entries) -> Entries:
+        batch_shape = tuple(entries["images"].shape[: int("B" in self._infer_axes(entries))])
+        return coordinate_entries.compute_specs(entries, batch_shape)
+
+    def _read_coordinates(self, entries: Entries, images: Tensor) -> Coordinates | None:
+        self._compute_coordinate_specs(entries)  # checks the shapes
+        return coordinate_entries.read_coordinates(entries, images, self.bounding_box_format)
+
+    def _write_coordinates(
+        self, entries: Entries, original: Coordinates | None, result: Augmented
+    ) -> Entries:
+        if original is None or result.coordinates is None:
+            return {}
+        size, options = ops.shape(result.images)[1:3], (self.bounding_box_format, self.flip_pairs)
+        return coordinate_entries.write_coordinates(
+            entries, original, result.coordinates, size, *options
+        )
+
     def _compute_specs(self, entries: Entries) -> Entries:
-        specs = {}
+        specs = self._compute_coordinate_specs(entries)
         for key in entries.keys() & {"images", MASKS}:
             sizes = dict(zip(self._infer_axes(entries, key), entries[key].shape, strict=True))
             sizes |= dict(zip("HW", self.output_size or (), strict=False))
@@ -250,6 +293,15 @@ class Augmentation(keras.layers.Layer):
             else:
                 batch = self.at_inference(ops.cast(batch, "float32"))
             result[key] = layouts.from_batch(batch, axes)
+        if entries.keys() & coordinate_entries.KEYS:
+            before, after = (
+                layouts.to_batch(ops.convert_to_tensor(each["images"]), self._infer_axes(entries))
+                for each in (entries, result)
+            )
+            coordinates = self._read_coordinates(entries, before)
+            resized = labels_kept(after, geometry=self.geometry_at_inference(before))
+            resized = self._move_targets(Targets(None, coordinates), resized)
+            result |= self._write_coordinates(entries, coordinates, resized)
         result["images"] = ops.cast(result["images"], self.compute_dtype)
         if self.mixes_labels and "labels" in entries:
             labels = ops.cast(self._get_label_batch(entries), "float32")
@@ -313,16 +365,19 @@ class Augmentation(keras.layers.Layer):
         if None not in counts and counts[0] != counts[1]:
             raise ValueError(f"Received {counts[0]} labels for {counts[1]} images.")
 
+        coordinates = self._read_coordinates(entries, images)
         augmented = self.augment_batch(
             images if keeps_dtype else pixel_range.to_float32(images),
             fold(ops.cast(seed, "int32"), 0),
             ops.ones(ops.shape(images)[:1], "bool"),
             value_range,
             batches.get(MASKS),
+            coordinates,
             **({} if labels is None else self._get_transform_kwargs(labels)),
         )
         batches = {"images": ops.cast(augmented.images, self.compute_dtype), MASKS: augmented.masks}
         result = {key: layouts.from_batch(batches[key], axes[key]) for key in axes}
+        result |= self._write_coordinates(entries, coordinates, augmented)
 
         checks = {}
         if self.needs_value_range and not is_uint8:

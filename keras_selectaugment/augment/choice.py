@@ -11,17 +11,17 @@ from keras import ops
 from keras_selectaugment.augment.base import Augmentation, register
 from keras_selectaugment.augment.label_sources import Augmented, merge_batches
 from keras_selectaugment.augment.pixel_range import ValueRange
-from keras_selectaugment.augment.targets import NO_TARGETS, Targets
+from keras_selectaugment.augment.targets import NO_TARGETS, Geometry, Targets
 from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.rng import Tensor, fold, sample_categorical
 
 
-def _get_common_value(layers: Sequence[Augmentation], name: str) -> Any:
-    """Return the only value other than None that `layers` have for the attribute `name`."""
-    values = {getattr(layer, name) for layer in layers} - {None}
+def _get_common_value(layers: Sequence[Augmentation], name: str, default: Any = None) -> Any:
+    """Return the only value other than `default` that `layers` have for the attribute `name`."""
+    values = {getattr(layer, name) for layer in layers} - {default}
     if len(values) > 1:
         raise ValueError(f"The layers of a RandomChoice must have one `{name}`. Received: {values}")
-    return next(iter(values), None)
+    return next(iter(values), default)
 
 
 @register
@@ -64,6 +64,8 @@ class RandomChoice(Augmentation):
         self._probabilities = (weights / weights.sum()).astype("float32")
         self.value_range = _get_common_value([self, *layers], "value_range")
         self.num_classes = _get_common_value(layers, "num_classes")
+        self.flip_pairs = _get_common_value([self, *layers], "flip_pairs", ())
+        self.bounding_box_format = _get_common_value([self, *layers], "bounding_box_format", "xyxy")
         if len(sizes := {layer.output_size for layer in layers}) > 1:
             raise ValueError(
                 f"The layers of a RandomChoice must have one `output_size`. Received: {sizes}"
@@ -80,6 +82,9 @@ class RandomChoice(Augmentation):
 
     def masks_at_inference(self, masks: Tensor) -> Tensor:
         return self._members.layers[0].masks_at_inference(masks)
+
+    def geometry_at_inference(self, images: Tensor) -> Geometry | None:
+        return self._members.layers[0].geometry_at_inference(images)
 
     def transform(
         self,

@@ -1,4 +1,4 @@
-"""The inputs of a standalone layer: images, labels and segmentation masks."""
+"""The inputs of a standalone layer: images, labels, and the targets that move with the pixels."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_selectaugment.augment import coordinate_entries
 from keras_selectaugment.augment.layouts import infer_axes
 from keras_selectaugment.rng import Tensor
 
 MASKS = "segmentation_masks"
-type Entries = dict[str, Tensor]  # "images", and optionally "labels" and MASKS
+type Entries = dict[str, Tensor]  # "images", and optionally "labels", MASKS and coordinates
 
 
 def convert_numeric_array(value: Any) -> Any:
@@ -21,12 +22,19 @@ def convert_numeric_array(value: Any) -> Any:
 
 
 def check_ranks(*data: Any) -> None:
-    """Raise a ValueError for images, labels or masks whose rank is unknown in `tf.data`."""
+    """Raise a ValueError for images or targets that are ragged or of unknown rank in `tf.data`."""
     if isinstance(data[0], Mapping):
-        data = tuple(data[0].get(key) for key in ("images", "labels", MASKS))
+        data = tuple(
+            data[0].get(key) for key in ("images", "labels", MASKS, "bounding_boxes", "keypoints")
+        )
+        if any(getattr(x, "ragged_rank", 0) for x in keras.tree.flatten(data[-2:])):
+            raise ValueError(
+                "Boxes and keypoints must not be ragged. Pad the boxes with the label -1, as "
+                "keras.layers.MaxNumBoundingBoxes does, and the keypoints with NaN."
+            )
     if any(getattr(getattr(x, "shape", None), "rank", 0) is None for x in keras.tree.flatten(data)):
         raise ValueError(
-            "The rank of the images, labels or masks is unknown, as it is after tf.numpy_function "
+            "The rank of the images or targets is unknown, as it is after tf.numpy_function "
             "or tf.io.decode_image. Set the shape first, with None for a variable size. For a "
             "batch: images = tf.ensure_shape(images, (None, 224, 224, 3))"
         )
@@ -37,18 +45,14 @@ def select_entries(data: Mapping[str, Any], includes_labels: bool) -> Entries:
     data = {key: value for key, value in data.items() if value is not None}
     if "images" not in data:
         raise ValueError(f'Expected the key "images". Received: keys={list(data)}')
-    for key in data.keys() & {"bounding_boxes", "keypoints"}:
-        raise ValueError(
-            f'"{key}" is not supported: bounding boxes and keypoints would no longer match the '
-            f'augmented images. The supported targets are "labels" and "{MASKS}".'
-        )
+    data |= coordinate_entries.flatten_boxes(data)
     if len(label_shape := getattr(data.get("labels"), "shape", ())) > 2:
         raise ValueError(
             f'Labels must have rank 2 or less. Pass masks as {{"images": images, "{MASKS}": '
             f"masks}}. Received: labels.shape={tuple(label_shape)}"
         )
     entries = {}
-    for key in ("images", MASKS, "labels") if includes_labels else ("images", MASKS):
+    for key in ("images", MASKS, *coordinate_entries.KEYS, *["labels"] * includes_labels):
         if (value := data.get(key)) is not None:
             is_tensor = hasattr(value, "dtype") and not hasattr(value, "to_numpy")  # not pandas
             entries[key] = value if is_tensor else np.asarray(value)

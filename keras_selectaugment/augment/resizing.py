@@ -9,7 +9,7 @@ from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.resampling import FILTER_RADII, resize, resize_masks
 from keras_selectaugment.augment.label_sources import Augmented, labels_kept
 from keras_selectaugment.augment.pixel_range import ValueRange, to_float32
-from keras_selectaugment.augment.targets import Crop
+from keras_selectaugment.augment.targets import Crop, Geometry
 from keras_selectaugment.augment.validation import (
     check_choice,
     check_integer,
@@ -96,6 +96,9 @@ class RandomResizedCrop(Augmentation):
         if self.output_size is None or self._keeps_size(masks):
             return masks
         return resize_masks(masks, self._compute_center_box(masks), self.output_size)
+
+    def geometry_at_inference(self, images: Tensor) -> Geometry:
+        return () if self._keeps_size(images) else (Crop(self._compute_center_box(images)),)
 
     @accepts_uint8
     def transform(

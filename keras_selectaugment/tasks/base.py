@@ -2,15 +2,16 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.base import Augmented
+from keras_selectaugment.augment.base import Augmented, labels_kept
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.tasks.losses import LossKind
+from keras_selectaugment.tasks.losses import LossKind, get_loss_name, is_builtin_loss
+from keras_selectaugment.tasks.movers import Mover
 
 
 class MixedTargets(NamedTuple):
@@ -23,6 +24,42 @@ class MixedTargets(NamedTuple):
     # replica, and the weight of this replica's loss.
     local_sample_count: Tensor = None
     replica_weight: Tensor = None
+    clean_outputs: Any = None  # of the unaugmented batch, in a probe of a task that needs them
+
+
+class OutputSample(NamedTuple):
+    """What `fit` shows of one output of the network."""
+
+    loss: Any  # as passed to `compile`
+    y: np.ndarray  # for any number of samples
+    outputs: Tensor  # for the first few of them
+    image_size: tuple[int, ...]  # the height and the width
+
+    @property
+    def loss_name(self) -> str:
+        return get_loss_name(self.loss)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return tuple(self.outputs.shape[1:])
+
+    @property
+    def has_equal_sizes(self) -> bool:
+        return self.y[0].size == np.prod(self.output_shape)
+
+    @property
+    def has_image_size(self) -> bool:
+        """Whether the targets and the outputs have a value for each pixel, with channels last."""
+        return self.y.shape[1:3] == self.output_shape[:2] == self.image_size and self.y.ndim <= 4
+
+    def describe_shapes(self) -> str:
+        return f"a target of shape {self.y.shape[1:]} and an output of shape {self.output_shape}"
+
+    def build_shape_error(self, task_name: str, expected: str) -> ValueError:
+        return ValueError(
+            f"{task_name} needs targets and outputs {expected}. Received: "
+            f"{self.describe_shapes()} for each image of size {self.image_size}."
+        )
 
 
 class ClassScores(NamedTuple):
@@ -48,13 +85,35 @@ class SampleScores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task(abc.ABC):
-    """One kind of target. Subclasses are frozen dataclasses, as a task is part of a cache key."""
+    """One kind of target. Subclasses are frozen dataclasses, as a task is part of a cache key.
+
+    A user sets the positional fields, and `resolve` sets the keyword-only ones from the data.
+    """
 
     _: dataclasses.KW_ONLY
     loss_kind: LossKind = "per_sample"
     can_mix: bool = True  # whether the default selector may mix samples
     # Whether an operation may change the target unnoticed, and so must first be shown to be safe.
     needs_evidence: bool = False
+    unsafe_operations: tuple[str, ...] = ()  # those of `Tuned` that are known to change it
+    has_pixel_targets: bool = False  # whether the target has a value for each pixel
+    has_custom_loss: bool = False  # which may mask targets that Keras's losses do not accept
+    needs_clean_outputs: bool = False  # see `MixedTargets`
+
+    def resolve(self, sample: OutputSample) -> Self:
+        """Return the task for this output, or raise `ValueError` if it does not fit."""
+        return dataclasses.replace(self, has_custom_loss=not is_builtin_loss(sample.loss))
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """Return a noun phrase for an inferred task, with the `task` that would allow more."""
+
+    def get_config(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.kw_only}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
 
     @property
     @abc.abstractmethod
@@ -100,17 +159,63 @@ class Task(abc.ABC):
         """Return mixed targets in the encoding of `targets.y`, for a loss that cannot be split."""
         return blend_samples(targets.y, targets.sources, targets.shares)
 
-    def get_masks(self, y: Any, sample_weight: Any) -> Tensor:
-        """Return the `(batch, H, W, K)` values that must move with the pixels, or None."""
-        return None
-
-    def build_sample_weight(self, sample_weight: Any, augmented: Augmented) -> Any:
-        """Return the weights of `augmented`, which was made from a batch with `sample_weight`."""
-        return sample_weight
+    def move_targets(self, y: Any, sample_weight: Any, mover: Mover) -> tuple[Any, Any]:
+        """Return `y` and `sample_weight` after `mover` has moved what has a position."""
+        if not self.has_pixel_targets:
+            return y, sample_weight
+        y, shape = mover.move_pixels(y), getattr(sample_weight, "shape", ())
+        if len(shape) >= 3 and tuple(shape[1:3]) != (1, 1):
+            sample_weight = ops.broadcast_to(sample_weight, (*ops.shape(y)[:3], *shape[3:]))
+            sample_weight = mover.move_pixels(sample_weight)
+        return y, sample_weight
 
     def build_targets(self, y: Any, augmented: Augmented) -> MixedTargets:
-        """Return the targets of `augmented`, which was made from a batch with targets `y`."""
+        """Return the targets of `augmented`, whose unmixed, moved targets are `y`."""
+        if self.has_pixel_targets:  # CutMix has pasted them, so each has one source
+            augmented = labels_kept(augmented.images)
         return MixedTargets(y, augmented.sources, augmented.shares)
+
+
+@dataclasses.dataclass(frozen=True)
+class UnmixableTask(Task):
+    """Targets that have no weighted mean, and one score for each sample."""
+
+    def resolve(self, sample: OutputSample) -> Self:
+        return dataclasses.replace(super().resolve(sample), loss_kind="batch", can_mix=False)
+
+    @property
+    def class_count(self) -> int:
+        return 1
+
+    def check_targets(self, y: Any) -> None:
+        """Any value is valid."""
+
+    def get_class_indices(self, y: Tensor) -> Tensor:
+        return ops.zeros((ops.shape(y)[0], 1), "int32")
+
+    def build_scores(
+        self, targets: MixedTargets, sample_weight: Any, *fields: Tensor
+    ) -> ClassScores:
+        """Return the scores with this `weight`, `value` and `chance`, each `(batch,)` or scalar."""
+        valid_mask = self.compute_valid_mask(targets.y, sample_weight)
+        weight, value, chance = (ops.add(0 * valid_mask, field)[:, None] for field in fields)
+        classes = self.get_class_indices(targets.y)
+        return ClassScores(classes, weight * valid_mask[:, None], value, chance, value)
+
+    def compute_sample_scores(self, targets: MixedTargets, outputs: Tensor) -> SampleScores:
+        scores = self.compute_class_scores(targets, outputs)
+        value = ops.where(scores.weight > 0, scores.value, scores.chance)[:, 0]
+        return SampleScores(-ops.log(ops.maximum(value, 1e-7)), value, value - scores.chance[:, 0])
+
+    def mix_targets(self, targets: MixedTargets) -> Tensor:
+        if targets.sources.shape[1] > 1:
+            raise ValueError(
+                f"Samples cannot be mixed: the task is {self.describe()}. Use an `augmentation` "
+                "that does not mix, such as 'auto'."
+            )
+        return targets.y
+
+    blend_targets = mix_targets
 
 
 def gather_samples(structure: Any, indices: Tensor) -> Any:

@@ -1,16 +1,22 @@
 """Single-label, binary and multi-label classification."""
 
 import dataclasses
+import warnings
+from typing import Any, Self
 
 import numpy as np
 from keras import ops
 
 from keras_selectaugment.augment import inputs
+from keras_selectaugment.augment.base import register
+from keras_selectaugment.backend import private
 from keras_selectaugment.backend.kernels import TENSORFLOW
 from keras_selectaugment.rng import Tensor
+from keras_selectaugment.tasks import losses
 from keras_selectaugment.tasks.base import (
     ClassScores,
     MixedTargets,
+    OutputSample,
     SampleScores,
     Task,
     blend_samples,
@@ -20,15 +26,37 @@ from keras_selectaugment.tasks.base import (
 MIN_LOG_PROBABILITY = -16.0
 
 
-@dataclasses.dataclass(frozen=True)
+@register
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Classification(Task):
-    """A network output of shape `(batch, output_count)` and its labels."""
+    """Outputs of shape `(B, classes)`, with class indices, one-hot, binary or multi-hot labels.
 
-    output_count: int
-    is_sparse: bool  # the labels are class indices, not one column per output
-    is_independent: bool  # binary or multi-label: each output is a two-class problem
-    from_logits: bool  # declared by the loss; if False, it is inferred from the outputs
+    Example:
+
+    ```python
+    model = ksa.SelectAugment(network, task=ksa.tasks.Classification())
+    ```
+    """
+
+    output_count: int = 1
+    is_sparse: bool = False  # the labels are class indices, not one column per output
+    is_independent: bool = False  # binary or multi-label: each output is a two-class problem
+    from_logits: bool = False  # declared by the loss; if False, it is inferred from the outputs
     ignore_class: int | None = None  # a label that is valid although it is out of range
+
+    def resolve(self, sample: OutputSample) -> Self:
+        if sample.y.ndim > 2 or len(sample.output_shape) > 1:
+            raise sample.build_shape_error("Classification", "of shape (batch, classes)")
+        return dataclasses.replace(super().resolve(sample), **infer_encoding(sample, class_axis=1))
+
+    def describe(self) -> str:
+        text = f"{'multi-label ' * self.is_multi_label}classification of {self.class_count} classes"
+        if self.needs_evidence:
+            text += (
+                ", or a flattened map, which does not move with the image (for classes pass "
+                "task=ksa.tasks.Classification(); a map moves if it has the images' shape)"
+            )
+        return text
 
     @property
     def class_count(self) -> int:
@@ -39,7 +67,8 @@ class Classification(Task):
         return self.is_independent and self.output_count > 1
 
     def check_targets(self, y: np.ndarray) -> None:
-        check_labels(y, self.output_count if self.is_sparse else None, self.ignore_class)
+        if not self.has_custom_loss:
+            check_labels(y, self.output_count if self.is_sparse else None, self.ignore_class)
 
     def encode_labels(self, y: Tensor) -> Tensor:
         """Return float32 `(batch, output_count)`. An ignored class gives all zeros."""
@@ -151,6 +180,48 @@ def compute_log_probabilities(outputs: Tensor, is_independent: bool, from_logits
         logits = ops.where(is_bounded, log_probabilities - log_absent, logits)
     is_normalized = ops.max(ops.abs(ops.sum(probabilities, axis=-1) - 1)) < 0.02
     return ops.where(is_bounded & is_normalized, log_probabilities, ops.log_softmax(logits))
+
+
+def infer_encoding(sample: OutputSample, class_axis: int) -> dict[str, Any]:
+    """Return the fields that `Classification` and `Segmentation` have in common."""
+    (loss, y, outputs, _), name = sample, sample.loss_name
+    output_count, column_count = count_columns(sample, class_axis)
+    is_sparse = column_count == 1 and output_count > 1
+    if column_count != output_count and not is_sparse:
+        raise ValueError(
+            f"The labels have {column_count} columns and the classifier has {output_count} "
+            "outputs. Pass class indices or one column per output."
+        )
+    is_categorical = "categorical" in name and losses.is_builtin_loss(loss)
+    if is_categorical and output_count > 1 and is_sparse != ("sparse" in name):
+        encoding, prefix = ("class indices", "sparse_") if is_sparse else ("one-hot", "")
+        raise ValueError(
+            f"The labels are {encoding}, which the loss does not accept. Use "
+            f"{prefix}categorical_crossentropy."
+        )
+    from_logits = bool(losses.get_loss_setting(loss, "from_logits", False))
+    if "crossentropy" in name and not from_logits and ops.convert_to_numpy(outputs).min() < 0:
+        warnings.warn(
+            "The classifier returns logits, and the loss expects probabilities. Compile with a "
+            "loss object that has `from_logits=True`.",
+            stacklevel=5,
+        )
+    is_multi_hot = not is_sparse and "categorical" not in name and y.sum(axis=-1).max() > 1.5
+    is_signed = "hinge" in name and not is_sparse  # hinge losses take -1 for 0
+    return {
+        "output_count": output_count,
+        "is_sparse": is_sparse,
+        "is_independent": output_count == 1 or "binary" in name or bool(is_multi_hot),
+        # Whatever the loss declares, on TensorFlow it reads the input of a last softmax or sigmoid.
+        "from_logits": from_logits and private.get_cached_logits(outputs) is None,
+        "ignore_class": -1 if is_signed else losses.get_loss_setting(loss, "ignore_class"),
+    }
+
+
+def count_columns(sample: OutputSample, class_axis: int) -> list[int]:
+    """Return the size of `class_axis` in the outputs and in the targets, or 1 if they lack it."""
+    shapes = tuple(sample.outputs.shape), sample.y.shape
+    return [int(shape[class_axis]) if len(shape) > class_axis else 1 for shape in shapes]
 
 
 def check_labels(y: np.ndarray, class_count: int | None, ignore_class: int | None) -> None:

@@ -2,79 +2,106 @@
 
 import dataclasses
 import re
-import warnings
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
-from keras_selectaugment.backend import private
+from keras_selectaugment.augment.adapters.introspection import call_or_error
+from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.tasks import losses
-from keras_selectaugment.tasks.base import Task
-from keras_selectaugment.tasks.classification import Classification
+from keras_selectaugment.tasks.base import OutputSample, Task
+from keras_selectaugment.tasks.boxes import DETECTOR_MESSAGE
+from keras_selectaugment.tasks.classification import Classification, count_columns
+from keras_selectaugment.tasks.dense_regression import DenseRegression
+from keras_selectaugment.tasks.embedding import Embedding
 from keras_selectaugment.tasks.multi_head import Head, MultiHead, get_head_entry
 from keras_selectaugment.tasks.regression import Regression
 from keras_selectaugment.tasks.segmentation import Segmentation
+from keras_selectaugment.tasks.unknown import Unknown
 
 _DUMMY_SAMPLE_COUNT = 4
+_MIN_MAP_SIZE = 64  # so many soft or multi-hot labels may be a flattened map of 8 x 8 cells
+_MAX_COORDINATE_COUNT = 6  # of the last axis of targets that are read as a list of numbers
+_VOID_LABELS = 255, -1  # those with which binary masks conventionally mark unlabeled pixels
 # Matched against the lower-case name of the loss.
 _REGRESSION_LOSS = r"^(mse|mae|mape|msle)$|mean_?(squared|absolute)|huber|log_?cosh|poisson|cosine"
 _CLASSIFICATION_LOSS = r"entropy|hinge|focal|kl_?d|dice|tversky"
 _COORDINATE_KEYS = {"boxes", "bounding_boxes", "keypoints"}
-_COORDINATE_MESSAGE = (
-    "Bounding boxes and keypoints are not supported: they would not move with the image. Augment "
-    "them with `keras.layers`, or flatten them to (batch, n) under a regression loss, for which "
-    "the default selector omits the operations that change them."
-)
+
+type Declaration = Task | dict[str, Task] | None
 
 
-def infer_task(model: keras.Model, y: Any, outputs: Any, image_size: tuple[int, ...]) -> Task:
+def check_declaration(task: Any) -> Declaration:
+    """Return the `task` argument of `SelectAugment`, or raise a ValueError."""
+    tasks = task.values() if isinstance(task, dict) else [task]
+    if task is not None and not all(isinstance(each, Task) for each in tasks):
+        expected = "an object such as ksa.tasks.Keypoints(), or a dict of them by output name"
+        raise build_argument_error("task", expected, task)
+    return dict(task) if isinstance(task, dict) else task
+
+
+def infer_task(
+    model: keras.Model,
+    y: Any,
+    outputs: Any,
+    image_size: tuple[int, ...],
+    declared: Declaration = None,
+) -> Task:
     """Return the task, or raise `ValueError` if `y` does not fit `outputs` or the loss.
 
     Args:
         model: Provides the compiled loss and the names of the outputs.
         y: NumPy targets, for any number of samples.
-        outputs: The outputs of `model` for a few samples.
+        outputs: The outputs of `model` for the first few of those samples.
         image_size: The height and width of the images in the data.
+        declared: The user's `task`. Only the tasks of the outputs that it omits are inferred.
     """
-    loss = getattr(model, "loss", None)
+    loss, names = getattr(model, "loss", None), _get_output_names(model, outputs)
+    if isinstance(declared, dict) and not declared.keys() <= set(names):
+        raise build_argument_error("task", f"a dict with keys among the outputs {names}", declared)
     if not (keras.tree.is_nested(outputs) or keras.tree.is_nested(y)):
-        return _infer_head_task(keras.tree.flatten(loss)[0], y, outputs, image_size)
-    heads = []
-    for position, name in enumerate(_get_output_names(model, outputs)):
-        head_loss, head_y, head_outputs = (
-            get_head_entry(structure, name, position) for structure in (loss, y, outputs)
+        sample = OutputSample(keras.tree.flatten(loss)[0], y, outputs, image_size)
+        return _resolve_task(sample, get_head_entry(declared, names[0], 0))
+    heads, keys = [], {key for path, _ in keras.tree.flatten_with_path(y) for key in path}
+    for position, name in enumerate(names):
+        head_loss, head_y, head_outputs, head_task = (
+            get_head_entry(structure, name, position) for structure in (loss, y, outputs, declared)
         )
-        if head_y is not None and (head_loss is not None or loss is None):
-            task = _infer_head_task(head_loss, head_y, head_outputs, image_size)
-            heads.append(Head(name, position, task))
-    keys = {key for path, _ in keras.tree.flatten_with_path(y) for key in path}
-    if keys & _COORDINATE_KEYS - {head.name for head in heads}:
-        raise ValueError(_COORDINATE_MESSAGE)
+        if isinstance(head_y, np.ndarray) and (head_loss is not None or loss is None):
+            sample = OutputSample(head_loss, head_y, head_outputs, image_size)
+            heads.append(Head(name, position, _resolve_task(sample, head_task)))
+    if unmatched := keys & _COORDINATE_KEYS - {head.name for head in heads}:
+        raise ValueError(f"The targets {sorted(unmatched)} match no output. {DETECTOR_MESSAGE}")
     if not heads:
         raise ValueError(
             f"No target matches an output of the classifier. The targets have the keys {keys}, "
-            f"and the outputs are named {_get_output_names(model, outputs)}."
+            f"and the outputs are named {names}."
         )
-    mask_heads = [head for head in heads if isinstance(head.task, Segmentation)]
-    if len(mask_heads) > 1:
-        raise ValueError("Only one output may have masks. Concatenate them as channels.")
+    tasks = [head.task for head in heads]
     is_separable = all(
         head.task.loss_kind == "per_sample"
         and losses.get_loss_setting(get_head_entry(loss, head.name, head.position), "reduction")
         != "mean_with_sample_weight"
         for head in heads
     )
-    can_mix = is_separable and all(head.task.can_mix for head in heads)
-    loss_kind: losses.LossKind = "per_sample" if is_separable else "batch"
     return MultiHead(
         tuple(heads),
-        *mask_heads,
-        loss_kind=loss_kind,
-        can_mix=can_mix,
-        needs_evidence=any(head.task.needs_evidence for head in heads),
+        loss_kind="per_sample" if is_separable else "batch",
+        can_mix=is_separable and all(task.can_mix for task in tasks),
+        needs_evidence=any(task.needs_evidence for task in tasks),
+        unsafe_operations=sum((task.unsafe_operations for task in tasks), ()),
+        has_pixel_targets=any(task.has_pixel_targets for task in tasks),
+        needs_clean_outputs=any(task.needs_clean_outputs for task in tasks),
     )
+
+
+def describe_inference(task: Task, declared: Declaration) -> str:
+    """Return the phrase that describes what `declared` omits of `task`, which may be empty."""
+    if isinstance(task, MultiHead) and isinstance(declared, dict):
+        heads = tuple(head for head in task.heads if head.name not in declared)
+        return dataclasses.replace(task, heads=heads).describe()
+    return "" if declared else task.describe()
 
 
 def _get_output_names(model: keras.Model, outputs: Any) -> list[str]:
@@ -84,24 +111,79 @@ def _get_output_names(model: keras.Model, outputs: Any) -> list[str]:
     return list(getattr(model, "output_names", None) or map(str, range(len(paths))))
 
 
-def _infer_head_task(loss: Any, y: np.ndarray, outputs: Any, image_size: tuple[int, ...]) -> Task:
-    name, output_shape = losses.get_loss_name(loss), tuple(outputs.shape[1:])
-    if y.ndim > 2 or len(output_shape) > 1:
-        _check_mask_shapes(name, y.shape[1:], output_shape, image_size)
-        task: Task = Segmentation(*_infer_encoding(loss, y, outputs, 3), can_mix=False)
-    elif y[0].size == np.prod(output_shape) and _is_regression(name, y):
-        task = Regression.from_targets(y)
-    else:
-        task = Classification(*_infer_encoding(loss, y, outputs, 1))
-    task.check_targets(y)
-    if losses.is_builtin_loss(loss):
+def _resolve_task(sample: OutputSample, declared: Task | None) -> Task:
+    task = (declared or _guess_task(sample)).resolve(sample)
+    if declared is None and not _is_unambiguous(task, sample):
+        task = dataclasses.replace(task, needs_evidence=True, can_mix=False)
+    task.check_targets(sample.y)
+    if len(sample.output_shape) > 1 and not task.has_pixel_targets:
+        return dataclasses.replace(task, loss_kind="batch")  # sample weights would not broadcast
+    if not task.has_custom_loss or task.loss_kind == "batch":
         return task
-    if isinstance(task, Segmentation):  # its samples are never weighted by a mixing share
-        return dataclasses.replace(task, loss_kind="batch")
-    loss_kind = losses.infer_loss_kind(loss, *_build_dummy_batch(task, y, output_shape))
+    dummy_batch = _build_dummy_batch(task, sample.y, sample.output_shape)
+    loss_kind = call_or_error(losses.infer_loss_kind, sample.loss, *dummy_batch)
+    loss_kind = "batch" if isinstance(loss_kind, Exception) else loss_kind
     is_sparse = isinstance(task, Classification) and task.is_sparse
     can_mix = task.can_mix and not (is_sparse and loss_kind == "batch")
     return dataclasses.replace(task, loss_kind=loss_kind, can_mix=can_mix)
+
+
+def _guess_task(sample: OutputSample) -> Task:
+    """Under one of Keras's losses, labels that do not fit are an error, which `resolve` raises."""
+    y, shape, is_builtin = sample.y, sample.output_shape, losses.is_builtin_loss(sample.loss)
+    if sample.has_image_size:
+        return _guess_pixel_task(sample)
+    is_regression = sample.has_equal_sizes and _is_regression(sample.loss_name, y)
+    if y.ndim > 2 or len(shape) > 1:
+        is_list = len(shape) <= 2 and y.shape[-1] <= _MAX_COORDINATE_COUNT
+        return Regression() if is_regression and is_list else Unknown()
+    if is_regression:
+        return Regression()
+    is_known_loss = is_builtin and re.search(_CLASSIFICATION_LOSS, sample.loss_name)
+    may_compare = y[0].size == 1 and not (sample.has_equal_sizes or is_known_loss)
+    if may_compare and call_or_error(losses.compares_samples, sample.loss, y, *shape) is True:
+        return Embedding()
+    return Classification() if is_builtin or _are_labels(sample, class_axis=1) else Unknown()
+
+
+def _guess_pixel_task(sample: OutputSample) -> Task:
+    y, name = sample.y, sample.loss_name
+    if not re.search(_REGRESSION_LOSS, name):
+        if sample.loss is not None and losses.is_builtin_loss(sample.loss):
+            return Segmentation()
+        if not sample.has_equal_sizes:
+            return Segmentation() if _are_labels(sample, class_axis=3) else Unknown()
+        other_values = y[(y != 0) & (y != 1)]
+        if not other_values.size or (
+            re.search(_CLASSIFICATION_LOSS, name) and _are_labels(sample, 3)
+        ):
+            return Segmentation()
+        if other_values[0] in _VOID_LABELS and np.ptp(other_values) == 0 and (y == 1).any():
+            return Segmentation(ignore_class=int(other_values[0]))
+    return DenseRegression() if sample.has_equal_sizes else Unknown()
+
+
+def _are_labels(sample: OutputSample, class_axis: int) -> bool:
+    """Return whether the targets are weights, or indices with at most one value out of range."""
+    y, (output_count, column_count) = sample.y, count_columns(sample, class_axis)
+    if column_count == output_count:
+        return bool(y.min() >= 0 and y.max() <= 1 + 1e-3)
+    is_out_of_range = (y < 0) | (y >= output_count)
+    return column_count == 1 and not (y % 1).any() and len(np.unique(y[is_out_of_range])) <= 1
+
+
+def _is_unambiguous(task: Task, sample: OutputSample) -> bool:
+    """Return whether the targets are plainly classes, masks or identities."""
+    if not isinstance(task, Classification | Segmentation):
+        return isinstance(task, Embedding)
+    y, void = sample.y, task.ignore_class or 0
+    is_hard = task.is_sparse or bool(((y == 0) | (y == 1) | (y == void)).all())
+    if isinstance(task, Segmentation):
+        return is_hard
+    is_small = task.output_count < _MIN_MAP_SIZE
+    if task.is_independent:
+        return is_hard and is_small
+    return (is_hard or is_small) and task.output_count != np.prod(sample.image_size)
 
 
 def _is_regression(loss_name: str, y: np.ndarray) -> bool:
@@ -113,60 +195,6 @@ def _is_regression(loss_name: str, y: np.ndarray) -> bool:
     columns = y.reshape(len(y), -1)
     is_distribution = columns.min() >= 0 and np.allclose(columns.sum(axis=1), 1, atol=0.01)
     return not (is_distribution or np.isin(y, (0, 1)).all())
-
-
-def _check_mask_shapes(
-    loss_name: str, mask_shape: tuple, output_shape: tuple, image_size: tuple[int, ...]
-) -> None:
-    if len(mask_shape) == 2 and mask_shape != image_size and mask_shape[-1] <= 6:
-        raise ValueError(f"The targets of a sample have shape {mask_shape}. {_COORDINATE_MESSAGE}")
-    if not (mask_shape[:2] == output_shape[:2] == image_size) or len(mask_shape) > 3:
-        raise ValueError(
-            "Expected outputs of shape (batch, classes), or masks and outputs of the images' size "
-            f"{image_size} with channels last. Received: a target of shape {mask_shape} and an "
-            f"output of shape {output_shape} per sample."
-        )
-    if re.search(_REGRESSION_LOSS, loss_name):
-        raise ValueError(
-            f"Image-shaped targets under the regression loss {loss_name!r} are not supported: an "
-            "operation may change their values. For masks, use a cross-entropy or Dice loss."
-        )
-
-
-def _infer_encoding(
-    loss: Any, y: np.ndarray, outputs: Any, class_axis: int
-) -> tuple[int, bool, bool, bool, Any]:
-    """Return `output_count`, `is_sparse`, `is_independent`, `from_logits` and `ignore_class`."""
-    output_count, column_count = (
-        int(tensor.shape[class_axis]) if len(tensor.shape) > class_axis else 1
-        for tensor in (outputs, y)
-    )
-    is_sparse, name = column_count == 1 and output_count > 1, losses.get_loss_name(loss)
-    if column_count != output_count and not is_sparse:
-        raise ValueError(
-            f"The labels have {column_count} columns and the classifier has {output_count} "
-            "outputs. Pass class indices or one column per output."
-        )
-    if "categorical" in name and output_count > 1 and is_sparse != ("sparse" in name):
-        encoding, prefix = ("class indices", "sparse_") if is_sparse else ("one-hot", "")
-        raise ValueError(
-            f"The labels are {encoding}, which the loss does not accept. Use "
-            f"{prefix}categorical_crossentropy."
-        )
-    from_logits = bool(losses.get_loss_setting(loss, "from_logits", False))
-    if "crossentropy" in name and not from_logits and ops.convert_to_numpy(outputs).min() < 0:
-        warnings.warn(
-            "The classifier returns logits, and the loss expects probabilities. Compile with a "
-            "loss object that has `from_logits=True`.",
-            stacklevel=4,
-        )
-    # Whatever the loss declares, on TensorFlow it reads the input of a last softmax or sigmoid.
-    from_logits = from_logits and private.get_cached_logits(outputs) is None
-    is_multi_hot = not is_sparse and "categorical" not in name and y.sum(axis=-1).max() > 1.5
-    is_independent = output_count == 1 or "binary" in name or bool(is_multi_hot)
-    is_signed = "hinge" in name and not is_sparse  # hinge losses take -1 for 0
-    ignore_class = -1 if is_signed else losses.get_loss_setting(loss, "ignore_class")
-    return output_count, is_sparse, is_independent, from_logits, ignore_class
 
 
 def _build_dummy_batch(task: Task, y: np.ndarray, output_shape: tuple) -> tuple[Any, Any]:

@@ -35,6 +35,20 @@ def is_builtin_loss(loss: Any) -> bool:
     return function is None or isinstance(function, str) or function.__module__.startswith("keras.")
 
 
+def compares_samples(loss: Any, y: np.ndarray, output_size: int) -> bool:
+    """Return whether `loss` depends only on which labels are equal, as in metric learning."""
+    outputs = np.random.default_rng(0).dirichlet(np.ones(output_size), 6).astype("float32")
+
+    def compute_loss(*labels: int) -> float:
+        y_true = np.array(labels, y.dtype).reshape(-1, *y.shape[1:])
+        tensors = map(ops.convert_to_tensor, (y_true, outputs))
+        return float(ops.sum(private.build_compiled_loss(loss)(*tensors)))
+
+    original = compute_loss(0, 0, 0, 1, 1, 1)
+    renamed, regrouped = compute_loss(1, 1, 1, 0, 0, 0), compute_loss(0, 1, 0, 1, 0, 1)
+    return abs(renamed - original) < 1e-3 * abs(regrouped - original)
+
+
 def infer_loss_kind(loss: Any, y_true: np.ndarray, y_pred: np.ndarray) -> LossKind:
     """Evaluate `loss` on a few dummy samples to find what it returns."""
     compiled_loss = private.build_compiled_loss(loss)

@@ -11,6 +11,7 @@ from keras import ops
 from keras_selectaugment.augment.base import Augmented
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, Task
+from keras_selectaugment.tasks.movers import Mover
 
 
 class Head(NamedTuple):
@@ -36,7 +37,9 @@ class MultiHead(Task):
     """The scores have the columns of every head. The heads have disjoint class indices."""
 
     heads: tuple[Head, ...]
-    mask_head: Head | None = None  # the one whose targets move with the pixels
+
+    def describe(self) -> str:
+        return "; ".join(f"{head.task.describe()}, for {head.name!r}" for head in self.heads)
 
     @property
     def class_count(self) -> int:
@@ -62,8 +65,10 @@ class MultiHead(Task):
         self, targets: MixedTargets, outputs: Any, sample_weight: Any = None
     ) -> ClassScores:
         scores = [
-            task.compute_class_scores(targets._replace(y=y), *parts)
-            for task, y, *parts in self._split(targets.y, outputs, sample_weight)
+            task.compute_class_scores(targets._replace(y=y, clean_outputs=clean), *parts)
+            for task, y, clean, *parts in self._split(
+                targets.y, targets.clean_outputs, outputs, sample_weight
+            )
         ]
         classes, *other_fields = zip(*scores, strict=True)
         columns = (ops.concatenate(list(field), axis=1) for field in other_fields)
@@ -84,27 +89,21 @@ class MultiHead(Task):
         blended = [task.blend_targets(targets._replace(y=y)) for task, y in self._split(targets.y)]
         return _replace_entries(targets.y, self.heads, blended)
 
-    def get_masks(self, y: Any, sample_weight: Any) -> Tensor:
-        if (head := self.mask_head) is None:
-            return None
-        return head.task.get_masks(*(_get_entry(part, head) for part in (y, sample_weight)))
+    def move_targets(self, y: Any, sample_weight: Any, mover: Mover) -> tuple[Any, Any]:
+        moved = [task.move_targets(*parts, mover) for task, *parts in self._split(y, sample_weight)]
+        moved_y, weights = zip(*moved, strict=True)
+        return _replace_entries(y, self.heads, moved_y), _replace_entries(
+            sample_weight, self.heads, weights
+        )
 
     def build_targets(self, y: Any, augmented: Augmented) -> MixedTargets:
-        if (head := self.mask_head) is None:
-            return super().build_targets(y, augmented)
-        if len(self.heads) > 1 and augmented.sources.shape[1] > 1:
+        kinds = {head.task.has_pixel_targets for head in self.heads}
+        if len(kinds) > 1 and augmented.sources.shape[1] > 1:
             raise ValueError(
                 "Samples cannot be mixed for a network that has a segmentation head and another "
                 "head. Use an `augmentation` that does not mix, such as 'auto'."
             )
-        targets = head.task.build_targets(_get_entry(y, head), augmented)
-        return targets._replace(y=_replace_entries(y, [head], [targets.y]))
-
-    def build_sample_weight(self, sample_weight: Any, augmented: Augmented) -> Any:
-        if (head := self.mask_head) is None:
-            return sample_weight
-        weights = head.task.build_sample_weight(_get_entry(sample_weight, head), augmented)
-        return _replace_entries(sample_weight, [head], [weights])
+        return super().build_targets(y, augmented)
 
     def _split(self, *structures: Any) -> Iterator[tuple]:
         """Yield each head's task, followed by its entry of each of `structures`."""
@@ -127,7 +126,7 @@ def _replace_entries(structure: Any, heads: Sequence[Head], values: Sequence[Any
     if isinstance(structure, dict):
         return structure | {head.name: value for head, value in pairs if head.name in structure}
     entries = dict(enumerate(keras.tree.flatten(structure)))
-    entries |= {head.position: value for head, value in pairs}
+    entries |= {head.position: value for head, value in pairs if head.position in entries}
     return keras.tree.pack_sequence_as(structure, list(entries.values()))
 
 

@@ -1,54 +1,79 @@
 """Semantic segmentation: a label for each pixel."""
 
 import dataclasses
+from typing import Self
 
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.base import Augmented, labels_kept
+from keras_selectaugment.augment.base import register
+from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, Task
+from keras_selectaugment.tasks.base import (
+    ClassScores,
+    MixedTargets,
+    OutputSample,
+    SampleScores,
+    Task,
+)
 from keras_selectaugment.tasks.classification import (
     MIN_LOG_PROBABILITY,
     check_labels,
     compute_log_probabilities,
+    infer_encoding,
 )
 
 
+@register
 @dataclasses.dataclass(frozen=True)
 class Segmentation(Task):
-    """A network output of shape `(batch, H, W, output_count)`, and masks of the same size."""
+    """Outputs of shape `(B, H, W, classes)`, and masks of the images' size that move with them.
 
-    output_count: int
-    is_sparse: bool  # the masks hold class indices, not one channel per output
-    is_independent: bool  # each output is the probability of its own binary mask
-    from_logits: bool
+    Args:
+        ignore_class: The label of the pixels that the loss masks. Defaults to that of the loss.
+
+    Example:
+
+    ```python
+    model = ksa.SelectAugment(network, task=ksa.tasks.Segmentation(ignore_class=255))
+    ```
+    """
+
     ignore_class: int | None = None
+    _: dataclasses.KW_ONLY
+    output_count: int = 1
+    is_sparse: bool = False  # the masks hold class indices, not one channel per output
+    is_independent: bool = False  # each output is the probability of its own binary mask
+    from_logits: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ignore_class, int | np.integer | None):
+            raise build_argument_error("ignore_class", "an integer or None", self.ignore_class)
+
+    def resolve(self, sample: OutputSample) -> Self:
+        if not sample.has_image_size:
+            raise sample.build_shape_error("Segmentation", "of the images' size, channels last")
+        fields = infer_encoding(sample, class_axis=3)
+        if self.ignore_class is not None:
+            fields["ignore_class"] = int(self.ignore_class)
+        task = super().resolve(sample)
+        if task.has_custom_loss:  # its samples are never weighted by a mixing share
+            fields["loss_kind"] = "batch"
+        return dataclasses.replace(task, **fields, can_mix=False, has_pixel_targets=True)
+
+    def describe(self) -> str:
+        text = f"segmentation into {self.class_count} classes"
+        if self.needs_evidence:
+            text += " with soft masks (pass task=ksa.tasks.Segmentation() or DenseRegression())"
+        return text
 
     @property
     def class_count(self) -> int:
         return max(self.output_count, 2)
 
     def check_targets(self, y: np.ndarray) -> None:
-        check_labels(y, self.output_count if self.is_sparse else None, self.ignore_class)
-
-    def get_masks(self, y: Tensor, sample_weight: Tensor) -> Tensor:
-        """Per-pixel weights are the last channel."""
-        layers = [y, sample_weight] if _is_per_pixel(sample_weight) else [y]
-        return ops.concatenate([_to_channels(layer) for layer in layers], axis=-1)
-
-    def build_targets(self, y: Tensor, augmented: Augmented) -> MixedTargets:
-        """The moved masks are the targets. CutMix has pasted them, so each has one source."""
-        masks = augmented.masks[..., : y.shape[3]] if len(y.shape) == 4 else augmented.masks[..., 0]
-        identity = labels_kept(augmented.images)
-        return MixedTargets(ops.cast(masks, y.dtype), identity.sources, identity.shares)
-
-    def build_sample_weight(self, sample_weight: Tensor, augmented: Augmented) -> Tensor:
-        if not _is_per_pixel(sample_weight):
-            return sample_weight
-        return (
-            augmented.masks[..., -1:] if len(sample_weight.shape) == 4 else augmented.masks[..., -1]
-        )
+        if not self.has_custom_loss:
+            check_labels(y, self.output_count if self.is_sparse else None, self.ignore_class)
 
     def mix_targets(self, targets: MixedTargets) -> Tensor:
         return targets.y
@@ -66,7 +91,7 @@ class Segmentation(Task):
         Predicting a class's area fraction at every pixel scores that fraction, the chance level.
         """
         labels, probabilities = self._encode_masks(targets.y), self._compute_probabilities(outputs)
-        pixel_mask = self._compute_pixel_mask(labels, sample_weight)
+        pixel_mask = self._compute_pixel_mask(targets.y, labels, sample_weight)
         labels = labels * pixel_mask
         areas = ops.sum(labels, axis=(1, 2))
 
@@ -86,7 +111,7 @@ class Segmentation(Task):
     def compute_sample_scores(self, targets: MixedTargets, outputs: Tensor) -> SampleScores:
         """Each score is the mean over the labeled pixels."""
         labels, probabilities = self._encode_masks(targets.y), self._compute_probabilities(outputs)
-        pixel_mask = self._compute_pixel_mask(labels, None)
+        pixel_mask = self._compute_pixel_mask(targets.y, labels, None)
         if self.is_independent:
             correct = 1 - ops.abs(labels - probabilities)
             margin = 2 * correct - 1
@@ -105,12 +130,15 @@ class Segmentation(Task):
     def _encode_masks(self, y: Tensor) -> Tensor:
         """Return float32 `(batch, H, W, class_count)`. An ignored pixel is all zeros."""
         masks = _to_channels(y)
-        if not self.is_sparse:
-            return self._add_background(masks)
-        is_class = masks == ops.arange(self.class_count, dtype="float32")
-        if self.ignore_class is not None:
-            is_class = is_class & (masks != self.ignore_class)
-        return ops.cast(is_class, "float32")
+        if self.is_sparse:
+            labels = ops.cast(masks == ops.arange(self.class_count, dtype="float32"), "float32")
+        else:
+            labels = self._add_background(masks)
+        return labels if self.ignore_class is None else ops.where(self._is_labeled(y), labels, 0.0)
+
+    def _is_labeled(self, y: Tensor) -> Tensor:
+        """Return bool `(batch, H, W, 1)`: False for a pixel of `ignore_class`."""
+        return ops.any(_to_channels(y) != self.ignore_class, axis=-1, keepdims=True)
 
     def _compute_probabilities(self, outputs: Tensor) -> Tensor:
         log_probabilities = compute_log_probabilities(
@@ -123,10 +151,12 @@ class Segmentation(Task):
         """A single channel describes two classes: background, and foreground."""
         return ops.concatenate([1 - channels, channels], -1) if self.output_count == 1 else channels
 
-    def _compute_pixel_mask(self, labels: Tensor, sample_weight: Tensor) -> Tensor:
-        """Return `(batch, H, W, 1)`: 1.0 for a pixel that the loss reads, otherwise 0.0."""
+    def _compute_pixel_mask(self, y: Tensor, labels: Tensor, sample_weight: Tensor) -> Tensor:
+        """Return `(batch, H, W, 1 or classes)`: 1.0 where the loss reads, otherwise 0.0."""
         label_sums = ops.sum(labels, axis=-1, keepdims=True)
         is_valid = label_sums >= 0 if self.is_independent else label_sums > 0
+        if self.ignore_class is not None:
+            is_valid = is_valid & self._is_labeled(y)
         if _is_per_pixel(sample_weight):
             is_valid = is_valid & (_to_channels(sample_weight) > 0)
         elif sample_weight is not None:

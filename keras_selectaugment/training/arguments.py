@@ -24,6 +24,7 @@ from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.selectors.protocol import ActionSpace
 from keras_selectaugment.tasks.base import Task
+from keras_selectaugment.tasks.inference import check_declaration
 
 
 class Arguments:
@@ -37,7 +38,9 @@ class Arguments:
         value_range: Any,
         seed: int | None,
         average_weights: bool | None,
+        task: Any,
     ) -> None:
+        self.task = check_declaration(task)
         # Keras draws default seeds from Python's generator. It is restored afterwards, so that
         # networks built later get the initial weights that they would get without the wrapper.
         random_state = random.getstate()
@@ -79,19 +82,24 @@ class Arguments:
         """The only layers among the augmentations that may have weights."""
         return [inner for layer in self.layers for inner in find_normalizations(layer)]
 
-    def get_disabled_reasons(self) -> dict[str, str]:
-        """Return the reason for each operation of `tuned` that the arguments disable."""
+    def get_disabled_reasons(self, task: Task | None = None) -> dict[str, str]:
+        """Return the reason for each operation of `tuned` that the arguments or `task` disable."""
         if not self.tuned:
             return {}
         covered = dict.fromkeys(find_covered_operations(self.base), "the base does it")
-        return covered | dict.fromkeys(self.tuned.never, "left out")
+        unsafe = set(task.unsafe_operations if task else ()) - set(self.tuned.always)
+        return (
+            dict.fromkeys(unsafe, "changes the targets")
+            | covered
+            | dict.fromkeys(self.tuned.never, "left out")
+        )
 
     def build_action_space(self, task: Task | None = None) -> ActionSpace:
         """Return what the selector chooses from. `names` does not depend on `task`."""
         if not self.tuned:
             return ActionSpace(_build_member_names(self.pool))
         unsupported = MIXING_OPERATIONS if task and not task.can_mix else ()
-        never = frozenset([*self.get_disabled_reasons(), *unsupported])
+        never = frozenset([*self.get_disabled_reasons(task), *unsupported])
         return ActionSpace(tuple(self.tuned.names), True, never, frozenset(self.tuned.always))
 
     def build_pool(self, members: Sequence[Chain], task: Task | None = None) -> Pool | TunedPool:
@@ -139,6 +147,7 @@ class Arguments:
             "infers_value_range": self.infers_value_range,
             "seed": self.seed,
             "average_weights": self.average_weights,
+            "task": self.task,
         }
 
 

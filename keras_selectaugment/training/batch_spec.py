@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_selectaugment.tasks.base import Task
 from keras_selectaugment.tasks.inference import infer_task
+from keras_selectaugment.tasks.movers import Collector
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.features import FeatureSource, find_feature_source
 from keras_selectaugment.training.layout import Layout
@@ -43,8 +44,10 @@ def infer_batch_spec(
     """Return the spec of a few inputs `x` and all targets `y`, or raise `ValueError`."""
     chains, selector = build_chains(arguments, layout), arguments.selector
     x = keras.tree.map_structure(keras.ops.convert_to_tensor, x)
-    task = infer_task(model, y, model(x, training=False), layout.canonical_shape[:2])
-    _check_masks_stay_aligned(task, y, chains, layout)
+    task = infer_task(
+        model, y, model(x, training=False), layout.canonical_shape[:2], arguments.task
+    )
+    _check_targets_stay_aligned(task, y, chains, layout)
     if has_custom_step(model.classifier):
         task = dataclasses.replace(task, loss_kind="batch", can_mix=False)
     elif layout.other_inputs:  # a float input may be a category, which must not be interpolated
@@ -54,16 +57,18 @@ def infer_batch_spec(
     return BatchSpec(layout, chains, task, find_feature_source(model, x, selector.feature_layer))
 
 
-def _check_masks_stay_aligned(task: Task, y: Any, chains: Chains, layout: Layout) -> None:
-    """`evaluate` compares the outputs with the masks as they are, so no pixel may move."""
+def _check_targets_stay_aligned(task: Task, y: Any, chains: Chains, layout: Layout) -> None:
+    """`evaluate` reads the targets and other inputs as they are, so no pixel may move."""
     first = keras.tree.map_structure(lambda targets: keras.ops.convert_to_tensor(targets[:1]), y)
-    if task.get_masks(first, None) is None:
+    collector = Collector(keras.ops.zeros((1, *layout.canonical_shape)))
+    task.move_targets(first, None, collector)
+    if not (collector.arrays or any(spec.is_aligned for spec in layout.other_inputs)):
         return
     height, width, _ = layout.canonical_shape
     positions = np.arange(height * width, dtype="float32").reshape(1, height, width, 1)
     moved = chains.inference_chain.masks_at_inference(keras.ops.convert_to_tensor(positions))
     if not np.array_equal(keras.ops.convert_to_numpy(moved), positions):
         raise ValueError(
-            "The augmentation crops or resizes images in inference, so the predictions would not "
-            "match the masks. Crop or resize the images and the masks in the input pipeline."
+            "The augmentation crops or resizes images in inference, so they would not match "
+            "their masks, coordinates or aligned inputs. Crop or resize in the input pipeline."
         )

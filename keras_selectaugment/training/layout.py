@@ -21,6 +21,7 @@ class InputSpec(NamedTuple):
 
     path: tuple
     shape: tuple[int | None, ...]  # without the batch axis
+    is_aligned: bool  # whether it is `(batch, H, W)` at the images' size, and so moves with them
 
 
 class Layout(NamedTuple):
@@ -65,11 +66,22 @@ class Layout(NamedTuple):
         """Return the entries of `x` that the classifier reads, with the images replaced."""
         return self.build_inputs(images, lambda spec: get_entry(x, spec.path))
 
+    def get_aligned_inputs(self, x: Any) -> list[Tensor]:
+        return [get_entry(x, spec.path) for spec in self.other_inputs if spec.is_aligned]
+
     def pack_augmented(self, augmented: Augmented, x: Any) -> Any:
-        """Return the inputs for `augmented`. The others are mixed as its images were."""
+        """Return the inputs for `augmented`. The others are moved or mixed as its images were.
+
+        The aligned inputs are the last channels of `augmented.masks`.
+        """
+        aligned = [spec for spec in self.other_inputs if spec.is_aligned]
 
         def mix_input(spec: InputSpec) -> Tensor:
             tensor = get_entry(x, spec.path)
+            if spec.is_aligned:
+                return ops.cast(
+                    augmented.masks[..., aligned.index(spec) - len(aligned)], tensor.dtype
+                )
             if augmented.sources.shape[1] == 1:
                 return tensor
             if not keras.backend.is_float_dtype(tensor.dtype):
@@ -137,15 +149,13 @@ def find_image_path(classifier: keras.Model, x: Any) -> tuple:
 def infer_layout(classifier: keras.Model, x: Any) -> Layout:
     """Return the layout of `x`. If its shape is ambiguous, the classifier's layers decide."""
     path = find_image_path(classifier, x)
-    other_inputs = tuple(
-        InputSpec(other, tuple(get_entry(x, other).shape)[1:])
-        for other in _find_input_paths(classifier, x)
-        if other != path
-    )
     batch_shape = tuple(get_entry(x, path).shape)
     shape = tuple(size if isinstance(size, int) else _DUMMY_SIZE for size in batch_shape[1:])
     formats = [getattr(layer, "data_format", None) for layer in flatten_layers(classifier)]
     axes = infer_axes((None, *shape), None, default=next(filter(None, formats), None))
+    size = tuple(batch_shape[axes.index(axis)] for axis in "HW")
+    shapes = {p: tuple(get_entry(x, p).shape)[1:] for p in _find_input_paths(classifier, x)}
+    other_inputs = tuple(InputSpec(p, s, s == size) for p, s in shapes.items() if p != path)
     return Layout(shape, axes == "BCHW", path, other_inputs)
 
 

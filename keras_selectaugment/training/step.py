@@ -14,8 +14,10 @@ from keras import ops
 from keras_selectaugment import rng
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.base import Augmented, labels_kept
+from keras_selectaugment.augment.functional.coordinates import count_absent
 from keras_selectaugment.augment.label_sources import compose_mixing, merge_batches
 from keras_selectaugment.augment.tuned.pool import TunedPool
+from keras_selectaugment.augment.tuned.sampling import COLOR_OPERATIONS, FLIPS, build_name_mask
 from keras_selectaugment.backend.batch_sizes import jit_static
 from keras_selectaugment.backend.kernels import jit, take
 from keras_selectaugment.rng import Tensor
@@ -30,6 +32,7 @@ from keras_selectaugment.selectors.protocol import (
     State,
 )
 from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, gather_samples
+from keras_selectaugment.tasks.movers import Collector, Reader
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.batch_spec import BatchSpec
 from keras_selectaugment.training.preprocessing import Prepared
@@ -98,7 +101,7 @@ class Step:
         seeds = self._derive_seeds(progress, ops.convert_to_tensor(replica, "int32"))
         data, updates = self._hold_out(state, data) if self.holds_out else (data, {})
         x, y, sample_weight = data
-        clean = labels_kept(self.get_images(x), self.task.get_masks(y, sample_weight))
+        clean = self.attach_targets(self.get_images(x), data)
         if self.base:
             first_member = ops.zeros_like(clean.sources[:, 0])
             clean = self._apply(self.base, clean, seeds.base, first_member == 0, first_member)
@@ -136,8 +139,7 @@ class Step:
         self, batch: Batch, augmented: Augmented
     ) -> tuple[Prepared, MixedTargets, Any]:
         """Return the argument of Keras's `train_step`."""
-        targets = self.task.build_targets(batch.y, augmented)
-        sample_weight = self.task.build_sample_weight(batch.sample_weight, augmented)
+        targets, sample_weight = self._build_targets(batch.y, batch.sample_weight, augmented)
         return self._pack(augmented, batch.x), targets, sample_weight
 
     # Between steps, for the selector's monitor.
@@ -147,13 +149,14 @@ class Step:
     ) -> tuple[ClassScores, Tensor]:
         """Score `data` without the base augmentation. Also return a mask of the changed images."""
         x, y, sample_weight = data
-        images = self.chains.base.at_inference(self.get_images(x))
-        clean = labels_kept(images, self.task.get_masks(y, sample_weight))
+        clean = self.attach_targets(self.chains.base.at_inference(self.get_images(x)), data)
         augmented = self._apply(self.pool, clean, seed, apply_mask, operation)
         outputs, _ = classify(self._pack(augmented, x), False)
-        targets = self.task.build_targets(y, augmented)
-        sample_weight = self.task.build_sample_weight(sample_weight, augmented)
-        reference = self._preprocess_unselected(clean).images
+        targets, sample_weight = self._build_targets(y, sample_weight, augmented)
+        unselected = self._preprocess_unselected(clean)
+        if self.task.needs_clean_outputs:
+            targets = targets._replace(clean_outputs=classify(self._pack(unselected, x), False)[0])
+        reference = unselected.images
         change, size = (
             ops.max(ops.abs(t), (1, 2, 3)) for t in (augmented.images - reference, reference)
         )
@@ -163,6 +166,20 @@ class Step:
     def get_images(self, x: Any) -> Tensor:
         return self.layout.to_canonical(self.layout.get_images(x))
 
+    def attach_targets(self, images: Tensor, data: Data) -> Augmented:
+        """Return canonical `images` with everything in `data` that moves with their pixels."""
+        (x, y, sample_weight), collector = data, Collector(images)
+        self.task.move_targets(y, sample_weight, collector)
+        for tensor in [] if x is None else self.layout.get_aligned_inputs(x):
+            collector.move_pixels(tensor)
+        return labels_kept(images, *collector.build_targets())
+
+    def _build_targets(
+        self, y: Any, sample_weight: Any, augmented: Augmented
+    ) -> tuple[MixedTargets, Any]:
+        y, sample_weight = self.task.move_targets(y, sample_weight, Reader(augmented))
+        return self.task.build_targets(y, augmented), sample_weight
+
     def _apply(
         self,
         pool: Pool | TunedPool,
@@ -171,10 +188,35 @@ class Step:
         mask: Tensor,
         operation: Tensor,
     ) -> Augmented:
+        if batch.coordinates is not None:
+            mask, operation = self._keep_coordinates_inside(pool, batch, seed, mask, operation)
         result = pool.apply(batch.images, seed, mask, operation, batch.targets)
         if not (pool.mixes_labels or self.task.can_mix):  # a layer adapter lists unused sources
             result = labels_kept(result.images, *result.targets)
         return compose_mixing(batch, result)
+
+    def _keep_coordinates_inside(
+        self,
+        pool: Pool | TunedPool,
+        batch: Augmented,
+        seed: Tensor,
+        mask: Tensor,
+        operation: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the sample mask and the operations without warps that would lose a target."""
+
+        def find_losses(batch: Augmented, seed: Tensor, mask: Tensor, operation: Tensor) -> Tensor:
+            moved = pool.apply(batch.images, seed, mask, operation, batch.targets).coordinates
+            assert moved and batch.coordinates
+            return count_absent(moved) > count_absent(batch.coordinates)
+
+        # XLA omits the images, which this trial does not need.
+        trial = find_losses if pool.adapters else jit(find_losses)
+        loses_target = trial(batch, seed, mask, operation)
+        if not isinstance(pool, TunedPool):
+            return ops.logical_and(mask, ops.logical_not(loses_target)), operation
+        is_warp = ~build_name_mask(self.actions.names, (*COLOR_OPERATIONS, "erase", *FLIPS))
+        return mask, ops.where(ops.logical_and(loses_target[:, None], is_warp), 0.0, operation)
 
     def _find_held_out(self, state: State, data: Data) -> tuple[Tensor, State]:
         classes = self.task.get_class_indices(data[1])
@@ -185,8 +227,11 @@ class Step:
         ids, updates = self._find_held_out(state, data)
         return gather_samples(data, _compute_replacement_indices(ids < 0)), updates
 
-    def _compute_sample_scores(self, y: Any, augmented: Augmented, outputs: Any) -> SampleScores:
-        return self.task.compute_sample_scores(self.task.build_targets(y, augmented), outputs)
+    def _compute_sample_scores(
+        self, batch: Batch, augmented: Augmented, outputs: Any
+    ) -> SampleScores:
+        targets, _ = self._build_targets(batch.y, batch.sample_weight, augmented)
+        return self.task.compute_sample_scores(targets, outputs)
 
     def _preprocess_unselected(self, clean: Augmented) -> Augmented:
         """Return `clean` as the augmentation returns the samples that it does not augment."""
@@ -206,7 +251,7 @@ class Step:
         pooling = _build_pooling_matrix(batch.features.shape[1], protocol.FEATURE_WIDTH)
         return observation._replace(
             features=ops.matmul(batch.features, pooling),
-            clean=self._compute_sample_scores(batch.y, batch.clean, batch.outputs),
+            clean=self._compute_sample_scores(batch, batch.clean, batch.outputs),
         )
 
     def _make_choice(self, state: State, batch: Batch) -> tuple[Choice, State]:
@@ -218,9 +263,7 @@ class Step:
     ) -> State:
         observation = self._build_observation(batch)
         assert observation.clean is not None
-        probe = RewardScores(
-            observation.clean, self._compute_sample_scores(batch.y, probed, outputs)
-        )
+        probe = RewardScores(observation.clean, self._compute_sample_scores(batch, probed, outputs))
         return protocol.compute_updates(self.components, state, observation, choice, probe)
 
 

@@ -205,8 +205,6 @@ def test_layer_that_cannot_transform_masks_is_named(build_layer, message):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"keypoints": np.zeros((2, 5, 2))}, '"keypoints" is not supported'),
-        ({"bounding_boxes": {"boxes": np.zeros((2, 1, 4))}}, '"bounding_boxes" is not supported'),
         ({MASKS: np.zeros((2, 4, 4, 1))}, r"height and width.*\(2, 4, 4, 1\)"),
         ({"labels": np.zeros((2, 8, 8))}, f"Pass masks as.*{MASKS}"),
     ],

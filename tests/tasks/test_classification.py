@@ -174,7 +174,7 @@ def score_unmixed(task, y, outputs):
 
 
 def test_multi_label_score_weights_a_present_label_as_much_as_all_absent_labels():
-    task = Classification(4, is_sparse=False, is_independent=True, from_logits=False)
+    task = Classification(output_count=4, is_sparse=False, is_independent=True, from_logits=False)
     scores = score_unmixed(task, [[0, 1, 1, 0], [1, 1, 1, 1]], [[0.1, 1, 0.2, 0.3]] * 2)
     expected = [0.9, 0.5, 0.1, 1, 0.2, 0.3]
     np.testing.assert_allclose(scores.value[scores.weight > 0], expected, atol=1e-6)
@@ -183,7 +183,7 @@ def test_multi_label_score_weights_a_present_label_as_much_as_all_absent_labels(
 
 
 def test_multi_label_sample_without_labels_counts_as_one_measurement():
-    task = Classification(4, is_sparse=False, is_independent=True, from_logits=False)
+    task = Classification(output_count=4, is_sparse=False, is_independent=True, from_logits=False)
     scores = score_unmixed(task, [[0, 0, 0, 0]], [[0.1, 0.1, 0.3, 0.3]])
     assert scores.weight.sum() == 1 and scores.classes.tolist() == [[0, 1, 2, 3]]
     assert (scores.weight * scores.value).sum() == pytest.approx(0.8)

@@ -40,7 +40,10 @@ def test_task_follows_from_the_loss_and_the_targets(loss, y, expected):
 @given(st.floats(0.01, 1000), st.floats(-10, 10))
 def test_scores_do_not_depend_on_the_unit_and_the_mean_scores_chance(scale, offset):
     def compute_scores(y, outputs):
-        task, y = Regression.from_targets(y), ops.convert_to_tensor(y, "float32")
+        task, y = (
+            Regression(output_count=2).compute_statistics(y),
+            ops.convert_to_tensor(y, "float32"),
+        )
         return task.compute_class_scores(task.build_targets(y, labels_kept(y)), outputs)
 
     y, outputs = np.random.default_rng(0).normal(size=(2, 20, 2))

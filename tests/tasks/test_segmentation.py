@@ -70,9 +70,9 @@ def test_mask_head_moves_and_class_head_stays():
 @settings(max_examples=5)
 @given(st.integers(1, 30))
 def test_small_class_scores_as_much_as_a_large_one(pixel_count):
-    task = Segmentation(1, is_sparse=False, is_independent=True, from_logits=False)
+    task = Segmentation(output_count=1, is_sparse=False, is_independent=True, from_logits=False)
     y = ops.convert_to_tensor(np.float32(np.arange(64) < pixel_count).reshape(1, 8, 8))
-    targets = task.build_targets(y, labels_kept(X[:1], task.get_masks(y, None)))
+    targets = task.build_targets(y, labels_kept(X[:1]))
     perfect, constant, empty = (
         task.compute_class_scores(targets, outputs) for outputs in (y, 0 * y + ops.mean(y), 0 * y)
     )
@@ -110,8 +110,8 @@ def test_figure_shows_the_moved_masks_over_the_images():
 
 
 REFUSED = {
-    "boxes": (np.ones((8, 5, 4)), "Bounding boxes and keypoints"),
-    "keypoints": ({"keypoints": np.ones((8, 17, 2))}, "Bounding boxes and keypoints"),
+    "boxes": (np.ones((8, 5, 4)), r"loss fails .* target of shape \(5, 4\)"),
+    "keypoints": ({"keypoints": np.ones((8, 17, 2))}, "Apply the layers of `ksa.augment`"),
     "smaller masks": (MASKS[:, :7, :7], r"images' size \(8, 8\)"),
     "0 and 255": (255 * (MASKS > 0), "label 255 is out of range"),
 }
@@ -124,9 +124,7 @@ def test_unsupported_targets_are_refused(case):
         toy.fit_model(toy.build_wrapper(build_color_reader(), "flipcrop"), X, y)
 
 
-def test_image_targets_and_crops_in_inference_are_refused():
-    with pytest.raises(ValueError, match="regression loss 'mse'"):
-        toy.fit_model(toy.build_wrapper(build_color_reader(), "flipcrop", loss="mse"), X, X)
+def test_crops_in_inference_are_refused():
     crop = keras.Sequential([layers.CenterCrop(6, 6), layers.Resizing(8, 8)])
     with pytest.raises(ValueError, match="crops or resizes images in inference"):
         toy.fit_model(

@@ -4,6 +4,7 @@ A position is `(x, y)` in pixels, and the center of the first pixel is `(0.5, 0.
 height and a width.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ class Coordinates(NamedTuple):
     is_mirrored: Tensor  # bool (B,): whether the image was reflected an odd number of times
     is_inside: Tensor  # bool (B, K): whether a keypoint is in the image, and so can leave it
 
+    def swap_mirrored(self, values: Tensor, permutation: Sequence[int]) -> Tensor:
+        """Permute axis 1 of `(B, K, n)` values in the samples that were mirrored."""
+        swapped = ops.take(values, np.array(permutation, "int32"), axis=1)
+        return ops.where(self.is_mirrored[:, None, None], swapped, values)
+
 
 def build_coordinates(images: Tensor, keypoints: Tensor, boxes: Tensor) -> Coordinates:
     """Return the coordinates of `(B, H, W, C)` images. `keypoints` or `boxes` may be None."""
@@ -33,6 +39,12 @@ def build_coordinates(images: Tensor, keypoints: Tensor, boxes: Tensor) -> Coord
     )
     is_mirrored = ops.zeros((batch_size,), "bool")
     return Coordinates(keypoints, boxes, is_mirrored, _is_inside(keypoints, size))
+
+
+def count_absent(coordinates: Coordinates) -> Tensor:
+    """Return the int32 number of absent keypoints and boxes in each sample."""
+    values = ops.concatenate([coordinates.keypoints[..., 0], coordinates.boxes[..., 0]], axis=1)
+    return ops.sum(ops.cast(ops.isnan(values), "int32"), axis=1)
 
 
 def _to_extent(size: Sequence[Tensor]) -> Tensor:
@@ -69,10 +81,10 @@ def warp_coordinates(coordinates: Coordinates, matrix: Tensor, size: Sequence) -
     has_left = coordinates.is_inside & ops.logical_not(is_inside)
 
     left, top, right, bottom = (coordinates.boxes[..., index] for index in range(4))
-    corners = ops.stack([move_points(x, y) for x in (left, right) for y in (top, bottom)])
-    corners = ops.minimum(ops.maximum(corners, 0.0), _to_extent(size))
-    start, stop = ops.min(corners, axis=0), ops.max(corners, axis=0)
-    # The second test is for NaN, which `minimum` and `min` do not propagate on every device.
+    corners = [move_points(x, y) for x in (left, right) for y in (top, bottom)]
+    start = ops.maximum(functools.reduce(ops.minimum, corners), 0.0)
+    stop = ops.minimum(functools.reduce(ops.maximum, corners), _to_extent(size))
+    # The second test is for NaN, which `minimum` does not propagate on every device.
     has_area = ops.all(stop - start > _EDGE_TOLERANCE, axis=-1) & (left <= right)
     return Coordinates(
         ops.where(has_left[..., None], np.nan, keypoints),

@@ -32,6 +32,7 @@ from keras_selectaugment.rng import Tensor, fold
 
 FORMAT_VERSION = 1
 _OPTIONAL_FILE_KEYS = "never", "always", "extra", "num_classes", "value_range", "data_format"
+_TARGET_DEFAULTS = {"bounding_box_format": "xyxy", "flip_pairs": ()}  # a file omits these values
 # Without settings, each sample gets a small shift and on average one weak operation.
 _DEFAULT_SETTINGS = {name: {"strength": 0.1, "rate": 1 / len(TUNABLE)} for name in TUNABLE}
 _DEFAULT_SETTINGS |= {"shift": {"strength": 0.5, "rate": 1.0}}
@@ -180,6 +181,7 @@ class Tuned(Augmentation):
         """Write the layer atomically to the JSON file `path`."""
         config = self.get_config()
         content = {key: config[key] for key in ("settings", *_OPTIONAL_FILE_KEYS)}
+        content |= {key: config[key] for key, v in _TARGET_DEFAULTS.items() if config[key] != v}
         text = json.dumps({"version": FORMAT_VERSION, **content}, indent=2)
         with write_atomically(path) as temporary_path:
             temporary_path.write_text(text + "\n", encoding="utf-8")
@@ -198,7 +200,7 @@ class Tuned(Augmentation):
         try:
             content = validation.read_json(path)
             validation.check_version(content, FORMAT_VERSION)
-            optional_keys = (*_OPTIONAL_FILE_KEYS, "probability", "seed")
+            optional_keys = (*_OPTIONAL_FILE_KEYS, *_TARGET_DEFAULTS, "probability", "seed")
             validation.check_keys("Tuned", content, ("version", "settings"), optional_keys)
             if content["settings"] is None:  # which would select the default settings
                 raise validation.build_argument_error("settings", "a mapping", None)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.policies.ranges import RAND_AUGMENT_OPERATIONS
+from keras_selectaugment.augment.policies.ranges import RAND_AUGMENT_OPERATIONS, WARPS
 from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor, sample_uniform_pair
 
 TUNABLE = (*RAND_AUGMENT_OPERATIONS, "erase")
+COLOR_OPERATIONS = RAND_AUGMENT_OPERATIONS[len(WARPS) :]
 FLIPS = ("mirror", "upside_down", "transpose")
 MIXING_OPERATIONS = ("mixup", "cutmix")
 NAMES = (*TUNABLE, "zoom", "shift", *FLIPS, *MIXING_OPERATIONS)

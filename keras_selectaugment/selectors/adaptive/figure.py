@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 _COLUMNS = 4
 _MASK_OPACITY = 0.45
+_COORDINATE_COLOR = "lime"
 
 
 def _format_label(text: str) -> str:
@@ -25,6 +28,21 @@ def _color_masks(masks: np.ndarray) -> np.ndarray:
     return colors
 
 
+def _draw_coordinates(axes: Axes, keypoints: np.ndarray, boxes: np.ndarray) -> None:
+    axes.autoscale(False)
+    axes.scatter(
+        keypoints[:, 0],
+        keypoints[:, 1],
+        s=9,
+        color=_COORDINATE_COLOR,
+        edgecolors="black",
+        linewidths=0.4,
+    )
+    for left, top, right, bottom in boxes[np.isfinite(boxes).all(axis=1)]:
+        size = right - left, bottom - top
+        axes.add_patch(Rectangle((left, top), *size, fill=False, color=_COORDINATE_COLOR))
+
+
 def plot_report(
     names: Sequence[str], history: np.ndarray, epoch_count: int, strips: Mapping[str, tuple]
 ) -> Figure:
@@ -34,12 +52,14 @@ def plot_report(
     heights = rows, 1.6 + 0.17 * count
     figure = Figure(figsize=(11, sum(heights)), dpi=110, layout="constrained")
     above, below = np.ravel(np.array(figure.subfigures(2, height_ratios=heights)))
-    for index, (name, (strip, masks)) in enumerate(strips.items(), 1):
+    for index, (name, (strip, masks, keypoints, boxes)) in enumerate(strips.items(), 1):
         axes = above.add_subplot(rows, _COLUMNS, index, xticks=[], yticks=[])
         pixels = strip[..., :3] if strip.shape[-1] >= 3 else strip[..., 0]
         axes.imshow(pixels, cmap="gray", vmin=0, vmax=1)
         if masks is not None:
             axes.imshow(_color_masks(masks), interpolation="nearest")
+        if keypoints is not None:
+            _draw_coordinates(axes, keypoints - 0.5, boxes - 0.5)  # it centers pixels on integers
         axes.set_title(_format_label(name), fontsize=9)
 
     epochs, overfitting, *settings = history.T

@@ -67,6 +67,8 @@ class Strip(NamedTuple):
 
     pixels: np.ndarray  # (height, width, channels), from 0 to 1
     masks: np.ndarray | None  # one channel of class indices, or one channel per class
+    keypoints: np.ndarray | None = None  # (n, 2): x and y
+    boxes: np.ndarray | None = None  # (n, 4): left, top, right and bottom
 
 
 class Operation(NamedTuple):

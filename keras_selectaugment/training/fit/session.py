@@ -12,6 +12,7 @@ from keras import ops
 from keras_selectaugment.backend.host import broadcast_from_first_process
 from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Monitor, Samples
 from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.tasks.inference import describe_inference
 from keras_selectaugment.training.fit import inputs, validation
 from keras_selectaugment.training.fit.backend import Backend, Lookahead
 from keras_selectaugment.training.fit.evaluation_weights import EvaluationWeights
@@ -153,6 +154,8 @@ class FitSession(keras.callbacks.Callback):
             self.holds_out,
         )
         self.inspected_loss, self.validation_batches = (self.wrapper.loss,), ()
+        if description := describe_inference(self.step.task, self.cache.arguments.task):
+            self.announce(f"the inferred task is {description}.")
 
     # The hooks, in the order in which they run.
 

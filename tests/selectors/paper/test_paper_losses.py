@@ -45,7 +45,7 @@ def test_actor_and_critic_losses():
 @pytest.mark.parametrize("as_probabilities", [False, True])
 def test_the_verdict_on_logits_and_on_probabilities(as_probabilities):
     p = np.array([[0.5, 0.2, 0.3], [0.1, 0.2, 0.7]])
-    task = Classification(3, is_sparse=True, is_independent=False, from_logits=False)
+    task = Classification(output_count=3, is_sparse=True, is_independent=False, from_logits=False)
     targets = MixedTargets(tensor([0, 1]), tensor([[0], [1]], "int32"), tensor([[1], [1]]))
     scores = task.compute_sample_scores(targets, tensor(p if as_probabilities else np.log(p) + 3))
     np.testing.assert_allclose(scores, [-np.log([0.5, 0.2]), [0.5, 0.2], [0.2, -0.5]], atol=1e-6)

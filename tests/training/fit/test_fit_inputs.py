@@ -191,9 +191,13 @@ INVALID_INPUTS = {
     "negative": (X, Y - 1, "-1 is out of range"),
     "fraction": (X, Y / 2, "0.5 is out of range"),
     "text": (X, np.array(["cat", "dog", "eel"])[Y], "labels are text"),
-    "masks": (X, X[..., 0] % 3, r"masks and outputs of the images|target shape"),
+    "masks": (X, X[..., 0] % 3, r"target of shape|target shape"),
     "boxes": (X, np.ones((40, 4)), r"4 columns.*3 outputs|target shape \(10, 4\)"),
-    "dictionary": (X, {"boxes": np.ones((40, 4)), "classes": Y}, "Bounding boxes|structure|path"),
+    "dictionary": (
+        X,
+        {"boxes": np.ones((40, 4)), "classes": Y},
+        "variable number of boxes|structure|path",
+    ),
     "one-hot for a sparse loss": (
         X,
         np.eye(3)[Y],
