@@ -6,14 +6,19 @@ BIN := .venv/bin
 # Modules are compiled at their first import. Without that cache each process takes 8 s more.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 OMP_NUM_THREADS=1 \
-	$(1)/bin/python -m pytest -q -n 2 --dist worksteal
+	UV="$(CURDIR)/$(UV)" $(1)/bin/python -m pytest -q -n 2 --dist worksteal
 LOCK = $(UV) pip compile --quiet --upgrade --no-header --no-annotate
 
 # The lowest versions that setup.py allows. Those of TensorFlow and Keras are Colab's.
 LOWEST = $(subst >=,==,$(shell grep '^COMMAND' setup.py | grep -oE '[a-z-]+>=[0-9.]+'))
 
-.PHONY: demo wheel lock notebooks lint test test-model test-layers test-rest
-.PHONY: test-xla test-jax test-torch test-colab test-install test-slow test-lowest test-all
+SMOKE_TARGETS := test-xla test-jax test-torch test-colab
+SLOW_TARGETS := test-slow-model test-slow-command test-slow-docs test-slow-colab
+# What `make test-all` adds to .ci/run. Each can be started separately.
+FURTHER_TARGETS := $(SLOW_TARGETS) test-core test-optimized test-install test-lowest
+
+.PHONY: demo wheel lock notebooks lint test test-smoke test-slow test-all
+.PHONY: $(SMOKE_TARGETS) $(FURTHER_TARGETS)
 
 demo: .venv/.installed
 	$(BIN)/selectaugment demo
@@ -32,48 +37,58 @@ lock: $(UV)
 notebooks: .venv/.installed
 	$(BIN)/python notebooks/first_cell.py
 
-# In three parts, because a process never frees what XLA has compiled for it.
-test: test-model test-layers test-rest
-
-MODEL_TESTS := $(addprefix tests/,model storage trainers training tasks)
-LAYER_TESTS := tests/augment tests/selectors
-
-test-model: .venv/.installed
-	$(call PYTEST,.venv) $(MODEL_TESTS)
-
-test-layers: .venv/.installed
-	$(call PYTEST,.venv) $(LAYER_TESTS)
-
-test-rest: .venv/.installed
-	$(call PYTEST,.venv) $(addprefix --ignore=,$(MODEL_TESTS) $(LAYER_TESTS))
-
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+test: .venv/.installed
+	$(call PYTEST,.venv)
+
+MODEL_TESTS := $(addprefix tests/,model selectors storage tasks trainers training)
+# The tests that run in each further environment. `test-core` replaces the expression.
+MARKERS := (smoke or kerascv) and not slow
+
+test-smoke: $(SMOKE_TARGETS)
+
+test-core:
+	$(MAKE) test-smoke MARKERS='core and not (smoke or kerascv or slow)'
+
 test-xla: .venv/.installed
-	KSA_JIT=1 $(call PYTEST,.venv) -m 'core and not slow' \
-		$(MODEL_TESTS) tests/selectors
+	KSA_JIT=1 $(call PYTEST,.venv) -m '$(MARKERS)' $(MODEL_TESTS)
 
 test-jax: .venv/.installed
-	KERAS_BACKEND=jax $(call PYTEST,.venv) -m 'core and not slow'
+	KERAS_BACKEND=jax $(call PYTEST,.venv) -m '$(MARKERS)'
 
 test-torch: .venv-torch/.installed
-	KERAS_BACKEND=torch $(call PYTEST,.venv-torch) -m 'core and not slow' $(MODEL_TESTS) $(LAYER_TESTS)
+	KERAS_BACKEND=torch $(call PYTEST,.venv-torch) -m '$(MARKERS)' $(MODEL_TESTS) tests/augment
 
 test-colab: .venv-colab/.installed
-	$(call PYTEST,.venv-colab) -m '(core or kerascv) and not slow'
+	$(call PYTEST,.venv-colab) -m '$(MARKERS)'
+
+# Without the settings of tests/speedups.py.
+test-optimized: .venv/.installed
+	KSA_OPTIMIZE=1 $(call PYTEST,.venv) -m 'smoke and not slow'
+
+test-slow: $(SLOW_TARGETS)
+
+test-slow-model: .venv/.installed
+	$(call PYTEST,.venv) -m slow $(MODEL_TESTS)
+
+test-slow-command: .venv/.installed
+	$(call PYTEST,.venv) -m slow $(addprefix --ignore=,$(MODEL_TESTS) tests/test_docs.py tests/test_notebooks.py)
+
+test-slow-docs: .venv/.installed
+	$(call PYTEST,.venv) -m slow tests/test_docs.py
+
+# The notebooks are written for Colab's versions, and KerasHub needs its older Keras.
+test-slow-colab: .venv-colab/.installed
+	$(call PYTEST,.venv-colab) -m slow -k 'kerashub or test_notebooks.py or test_colab.py'
 
 # Installs with nothing pinned, outside the checkout, and runs the demo there.
 test-install: .venv/.installed
-	UV=$(CURDIR)/$(UV) $(call PYTEST,.venv) -m install tests/test_install.py
-
-# KerasHub needs an older Keras, so it runs on Colab's versions.
-test-slow: .venv/.installed .venv-colab/.installed
-	$(call PYTEST,.venv) -m slow
-	$(call PYTEST,.venv-colab) -m 'slow and kerashub'
+	KSA_OPTIMIZE=1 $(call PYTEST,.venv) -m install tests/test_install.py
 
 test-lowest: .venv-colab/.installed
 	$(UV) pip install --quiet --python .venv-colab --no-deps --target .venv-lowest $(LOWEST)
@@ -82,7 +97,7 @@ test-lowest: .venv-colab/.installed
 
 test-all:
 	bash .ci/run
-	$(MAKE) --keep-going test-slow test-lowest
+	$(MAKE) --keep-going $(FURTHER_TARGETS)
 
 # From another directory, because pyenv's python3 fails here if it lacks .python-version's release.
 $(UV):

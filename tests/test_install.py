@@ -46,16 +46,18 @@ def install_git_url_with_pip(source_directory, python):
     run_command(python, "-m", "pip", "install", "--no-compile", url, cwd=python.parent)
 
 
-@pytest.mark.parametrize("install", [install_wheel_with_uv, install_git_url_with_pip])
-def test_demo_runs_after_unpinned_install(install, source_directory, tmp_path):
+def test_demo_runs_after_unpinned_install(source_directory, tmp_path):
     scripts, output_directory = tmp_path / "venv/bin", tmp_path / "selectaugment-demo"
     run_command(UV, "venv", "--seed", "--python", sys.executable, scripts.parent, cwd=tmp_path)
-    install(source_directory, scripts / "python")
+    (site_packages,) = scripts.parent.glob("lib/*/site-packages")
+    # The second install keeps the dependencies that the first has resolved.
+    for install in (install_wheel_with_uv, install_git_url_with_pip):
+        run_command(UV, "pip", "uninstall", "--python", "venv", "keras-selectaugment", cwd=tmp_path)
+        install(source_directory, scripts / "python")
+        for path in (ROOT / "keras_selectaugment").rglob("*.json"):
+            assert (site_packages / path.relative_to(ROOT)).exists()
     shutil.rmtree(source_directory)
 
-    (site_packages,) = scripts.parent.glob("lib/*/site-packages")
-    for path in (ROOT / "keras_selectaugment").rglob("*.json"):
-        assert (site_packages / path.relative_to(ROOT)).exists()
     output = run_command(scripts / "selectaugment", "demo", "--epochs", "2", cwd=tmp_path)
     assert all(word in output for word in ("all", "none", "adaptive", "897 test digits"))
     assert (output_directory / "adaptive/saved_model/saved_model.pb").exists()

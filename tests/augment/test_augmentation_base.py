@@ -55,7 +55,7 @@ def test_unselected_samples_are_unchanged_and_selection_does_not_affect_sampling
     assert partial.images.min() >= 0 and partial.images.max() <= 255
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     ("layer_class", "checksum"),
     [
@@ -221,7 +221,7 @@ def test_invalid_argument_error_names_the_argument(layer_class, option, value):
         layer_class(**{option: value})
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.parametrize("build_layer", [functools.partial(CutMix, num_classes=7), TrivialAugment])
 def test_tf_data_map_equals_eager_call(build_layer):
     tf = pytest.importorskip("tensorflow")

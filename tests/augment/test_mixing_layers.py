@@ -24,7 +24,7 @@ def test_beta_samples_have_expected_mean_and_variance(alpha):
     )
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_mixup_uses_one_weight_per_sample_for_images_and_labels():
     result = to_numpy(
         MixUp(alpha=0.2)(

@@ -23,7 +23,7 @@ def find_private_names(path, own):
     return hidden - own - OF_NAMED_TUPLES
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     "name",
     sorted(find_private_names(Path(private.__file__), {GCS}) | {"_get_metrics_result_or_logs"}),
@@ -41,14 +41,14 @@ def test_tensorflow_datasets_still_has_its_switch_for_cloud_storage():
     assert GCS in inspect.getsource(gcs_utils)
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.tensorflow
 def test_softmax_still_keeps_its_logits():
     logits = keras.ops.ones((1, 2))
     assert private.get_cached_logits(keras.ops.softmax(logits)) is logits, "_keras_logits has moved"
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_unseeded_random_numbers_still_come_from_global_seed_generator():
     draws = []
     for _ in range(2):
@@ -57,7 +57,7 @@ def test_unseeded_random_numbers_still_come_from_global_seed_generator():
     assert draws[0] == draws[1], "Keras has moved global_seed_generator"
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_layer_still_knows_its_outermost_caller():
     seen = []
 
@@ -71,13 +71,13 @@ def test_layer_still_knows_its_outermost_caller():
     assert seen[-1] is outer, "Keras has moved entry_layer"
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_keras_stacks_batches_in_the_expected_versions():
     source = (Path(inspect.getfile(keras.Layer)).parents[1] / "backend/jax/trainer.py").read_text()
     assert ("lax.scan" in source) == private.STACKS_BATCHES
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.tensorflow
 def test_tensorflow_still_reports_what_it_is_tracing():
     import tensorflow as tf
@@ -91,7 +91,7 @@ def test_tensorflow_still_reports_what_it_is_tracing():
     assert [bool(item[1]) for item in (plain, xla, data)] == [False, False, True], "graph names"
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_installed_keras_is_among_the_supported_versions():
     assert keras.__version__ in Requirement(private.SUPPORTED_KERAS).specifier
 

@@ -41,7 +41,7 @@ def run(tmp_path_factory):
     )
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_callbacks_work_unchanged(run):
     model, logs, directory = run
     assert logs["learning_rate"] == pytest.approx([0.01, 0.01, 0.01, 0.005])
@@ -52,7 +52,7 @@ def test_callbacks_work_unchanged(run):
     assert "augment_ratio" in (directory / "logs.csv").read_text()
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_evaluate_and_predict_neither_augment_nor_update_the_selector(run):
     (model, logs, _), (x, y) = run, VALIDATION
     assert {key for key in logs if key.startswith("val_")} == {"val_loss", "val_accuracy"}

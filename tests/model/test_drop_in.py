@@ -88,7 +88,7 @@ class PixelLoss(keras.Model):
         return ops.mean(ops.abs(ops.mean(x, axis=(1, 2, 3)) - expected)) + 0 * ops.sum(y_pred)
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_custom_loss_receives_the_augmented_batch_with_mixed_labels(tmp_path):
     model, y = ksa.SelectAugment(PixelLoss(), "mixup", "all"), np.eye(6, dtype="float32")
     model.compile("adam")

@@ -39,7 +39,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, marks=[pytest.mark.core] * case.startswith(("sub", "float16")))
+        pytest.param(case, marks=[pytest.mark.smoke] * case.startswith(("sub", "float16")))
         for case in CASES
     ],
 )

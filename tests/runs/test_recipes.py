@@ -1,3 +1,4 @@
+import functools
 import json
 
 import keras
@@ -35,6 +36,20 @@ def test_recipes_hold_table_6(name):
     assert (s.learning_rate, s.weight_decay, s.milestones, s.epochs, s.batch_size) == TABLE_6[name]
 
 
+@functools.cache
+def train_two_steps(settings, class_count):
+    """Return the logs, the step count, and whether the last weight has changed."""
+    images = np.random.default_rng(0).integers(0, 256, (8, *SHAPE), "uint8")
+    data = make_data(images, np.arange(8) % 4, class_count)
+    model = build_compiled_model(settings, class_count)
+    model.run_eagerly = True  # Two steps of a deep network take less time than its tracing.
+    first = model.trainable_weights[-1].numpy()
+    batches = ShuffledBatches(data.train, 4, 0, builders.get_one_hot_width(settings, class_count))
+    logs = model.fit(batches, verbose=0).history
+    is_changed = not np.array_equal(first, model.trainable_weights[-1].numpy())
+    return logs, int(model.optimizer.iterations), is_changed
+
+
 @pytest.mark.parametrize(
     "name",
     [n if n == "cifar10-small" else pytest.param(n, marks=pytest.mark.slow) for n in RECIPES],
@@ -42,19 +57,11 @@ def test_recipes_hold_table_6(name):
 def test_each_recipe_takes_real_steps_with_its_own_network(name):
     options = {"augmentation": "mixup", "selector": "fixed", "epochs": 1}
     options["weights"] = "random" if "pretrained" in RECIPES[name] else None
-    images = np.random.default_rng(0).integers(0, 256, (8, *SHAPE), "uint8")
-    data = make_data(images, np.arange(8) % 4, 1000 if "imagenet" in name else 4)
-    settings = resolve_settings(name, data="noise", **options)
-    model = build_compiled_model(settings, data.num_classes)
-    model.run_eagerly = True  # Two steps of a deep network take less time than its tracing.
-    first = model.trainable_weights[-1].numpy()
-    logs = model.fit(
-        ShuffledBatches(data.train, 4, 0, builders.get_one_hot_width(settings, data.num_classes)),
-        verbose=0,
-    ).history
-    assert int(model.optimizer.iterations) == 2
+    # Recipes that differ only in their data then have equal settings, and share one run.
+    settings = resolve_settings(name, data="noise", validation_size=0, **options)
+    logs, step_count, is_changed = train_two_steps(settings, 1000 if "imagenet" in name else 4)
+    assert step_count == 2 and is_changed
     assert np.isfinite(logs["loss"]).all()
-    assert not np.array_equal(first, model.trainable_weights[-1].numpy())
     assert ("top_5_accuracy" in logs) == ("imagenet" in name)
 
 

@@ -19,7 +19,7 @@ def trained():
     return model, x.astype("float32"), model.predict(x, verbose=0)
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_export_holds_the_classifier_once_for_any_batch_size_and_device(tmp_path):
     tf = pytest.importorskip("tensorflow")
     flips = [keras.Input(toy.SHAPE), keras.layers.RandomFlip(), *toy.build_convnet().layers]

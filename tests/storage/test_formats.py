@@ -33,6 +33,7 @@ def load_fixture_policy(name, model):
     return fresh
 
 
+@pytest.mark.smoke
 def test_paper_state_of_format_1_is_restored_exactly():
     model, stored = open_fixture("format1_paper")
     np.testing.assert_equal(model.selection.to_numpy(), stored)
@@ -40,6 +41,7 @@ def test_paper_state_of_format_1_is_restored_exactly():
     np.testing.assert_equal(policy, model.selection.get_policy())
 
 
+@pytest.mark.smoke
 def test_default_of_format_4_is_restored_exactly():
     model, stored = open_fixture("format4_adaptive")
     np.testing.assert_equal(model.selection.to_numpy(), stored)

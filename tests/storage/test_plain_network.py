@@ -15,7 +15,7 @@ def build_subclassed():
     return network
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.filterwarnings("error:Skipping")
 @pytest.mark.parametrize("build", [toy.build_convnet, build_subclassed])
 def test_plain_network_loads_the_weights_and_the_optimizer(build, tmp_path):

@@ -20,7 +20,7 @@ def assert_resumes(directory, case, expected, *modes):
     [
         pytest.param("fixed", ["restored", "loaded"], marks=pytest.mark.core),
         pytest.param("validated", ["loaded"], marks=pytest.mark.slow),
-        pytest.param("held", ["restored"], marks=pytest.mark.slow),
+        ("held", ["restored"]),
     ],
 )
 def test_run_resumes_exactly_in_a_new_process(case, modes, tmp_path):

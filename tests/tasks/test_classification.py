@@ -30,7 +30,7 @@ def run_first_step(model, x, y, **settings):
             "sparse_categorical_crossentropy",
             "softmax",
             0,
-            marks=pytest.mark.core,
+            marks=pytest.mark.smoke,
         ),
         (lambda y: y.astype("float32"), losses.sparse_categorical_crossentropy, "softmax", 0),
         (lambda y: ONE_HOT[y], "categorical_crossentropy", "softmax", 0),

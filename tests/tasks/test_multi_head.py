@@ -26,7 +26,7 @@ def to_list(entries):
 
 @pytest.mark.parametrize(
     ("pack_outputs", "pack_targets"),
-    [(to_list, to_list), pytest.param(to_list, dict, marks=pytest.mark.core), (dict, dict)],
+    [(to_list, to_list), pytest.param(to_list, dict, marks=pytest.mark.smoke), (dict, dict)],
 )
 def test_each_head_gets_its_mixed_loss_and_logs_it(pack_outputs, pack_targets):
     model = toy.build_wrapper(

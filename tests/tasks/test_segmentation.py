@@ -35,7 +35,7 @@ ENCODINGS = {
 
 
 @pytest.mark.parametrize(
-    "encoding", [pytest.param(n, marks=[pytest.mark.core] * (n == "sparse")) for n in ENCODINGS]
+    "encoding", [pytest.param(n, marks=[pytest.mark.smoke] * (n == "sparse")) for n in ENCODINGS]
 )
 def test_perfect_network_keeps_zero_loss_under_crops_flips_and_cutmix(encoding):
     y, channels, loss = ENCODINGS[encoding]

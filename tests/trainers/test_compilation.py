@@ -51,7 +51,7 @@ def list_ops_outside_xla(step, batch):
     ("selector", "pool"),
     [
         pytest.param("paper", ["autoaugment", "mixup", "cutmix"], marks=pytest.mark.slow),
-        pytest.param("adaptive", "auto", marks=pytest.mark.core),
+        pytest.param("adaptive", "auto", marks=pytest.mark.smoke),
     ],
     ids=["paper", "default"],
 )
@@ -92,7 +92,7 @@ def test_on_a_cpu_the_classifier_alone_stays_outside_xla_by_default():
     assert not outside & {"TopKV2", "UnsortedSegmentSum", "BitwiseXor"}
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.parametrize("selector", ["paper", "adaptive"])
 def test_step_lowers_for_a_tpu_in_bfloat16(selector, monkeypatch):
     if keras.backend.backend() != "jax":

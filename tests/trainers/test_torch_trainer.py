@@ -7,7 +7,7 @@ import toy
 import keras_selectaugment as ksa
 
 pytestmark = [
-    pytest.mark.core,
+    pytest.mark.smoke,
     pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs the PyTorch backend"),
 ]
 

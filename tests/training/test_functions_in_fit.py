@@ -47,8 +47,8 @@ def window(images):
 @pytest.mark.parametrize(
     ("function", "seeded"),
     [
-        pytest.param(keras_noise, True, marks=pytest.mark.core),
-        pytest.param(numpy_noise, True, marks=pytest.mark.core),
+        pytest.param(keras_noise, True, marks=pytest.mark.smoke),
+        pytest.param(numpy_noise, True, marks=pytest.mark.smoke),
         (python_noise, True),
         (generator_noise, False),
         (tensorflow_noise, False),

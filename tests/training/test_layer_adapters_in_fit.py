@@ -35,7 +35,7 @@ def check_first_step(model, x, y, short=False):
     return batch
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     "make",
     [

@@ -56,7 +56,7 @@ class Recorder(keras.metrics.Metric):
         return {f"{i} {j}": self.seen[i, j] for i in range(3) for j in range(4)}
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_fit_reshuffles_and_keeps_labels_and_weights_aligned():
     x = np.broadcast_to(np.arange(16.0)[:, None, None, None], (16, 2, 2, 3))
     y, by_class = np.arange(16) % 3, {0: 2.0, 2: 5.0}

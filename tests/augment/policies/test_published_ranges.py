@@ -46,7 +46,7 @@ def test_policy_file_stores_its_ranges(tmp_path):
     assert AutoAugment.from_config(AutoAugment("svhn").get_config()).ranges is None
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_stored_layers_without_ranges_use_standard_ranges():
     policy, rand, trivial, *_ = keras.saving.load_model(FIXTURES / "layers_v1.keras").layers
     assert policy.ranges == rand.ranges == trivial.ranges == "standard" and rand.level == 2.5

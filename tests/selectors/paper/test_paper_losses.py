@@ -51,6 +51,7 @@ def test_the_verdict_on_logits_and_on_probabilities(as_probabilities):
     np.testing.assert_allclose(scores, [-np.log([0.5, 0.2]), [0.5, 0.2], [0.2, -0.5]], atol=1e-6)
 
 
+@pytest.mark.smoke
 def test_one_update_of_the_parent_and_the_child():
     """With all weights 0, the policies are uniform and V = 0, so A = r."""
     components = [algorithm.Parent(2, 1e-5), algorithm.Child(1e-3)]
@@ -101,6 +102,7 @@ def test_sampling_follows_the_softmax():
     np.testing.assert_allclose(np.bincount(draws) / 20_000, [0.7, 0.2, 0.1], atol=0.01)
 
 
+@pytest.mark.smoke
 def test_random_numbers_are_the_same_on_every_backend_and_release():
     draws = ops.convert_to_numpy(rng.uniform(rng.fold(tensor([0, 0], "int32"), 0), (5000, 4)))
     np.testing.assert_allclose(draws[0], [0.57760674, 0.11941344, 0.3639868, 0.35070735])

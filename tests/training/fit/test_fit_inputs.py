@@ -67,7 +67,7 @@ def trainer():
     return train, train(x=X, y=Y, batch_size=10), start
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.parametrize("kind", INPUTS)
 def test_every_input_trains_as_arrays_do(kind, trainer):
     train, (array_ratios, array_weights), _ = trainer

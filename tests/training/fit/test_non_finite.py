@@ -18,7 +18,7 @@ def generate_batches(corrupted):
 
 @pytest.mark.parametrize(
     ("corrupted", "save_freq"),
-    [pytest.param("pixels", 1, marks=pytest.mark.core), ("loss", "epoch")],
+    [pytest.param("pixels", 1, marks=pytest.mark.smoke), ("loss", "epoch")],
 )
 def test_fit_stops_at_the_batch_and_the_checkpoint_stays_finite(corrupted, save_freq, tmp_path):
     model, path = toy.build_wrapper(), tmp_path / "last.weights.h5"
