@@ -74,9 +74,9 @@ SCRIPTS = {
     "trashnet-plain-stopped": define_script(data.read_trashnet, 992, 40, PLAIN, stops_early=True),
 }
 TUNED = {
-    "cifar-tuned": Scenario(data.read_cifar10, 1000, 40),
-    "digits-tuned": Scenario(data.read_digits, 300, 100, 28),
-    "noisy-flowers-tuned": Scenario(data.read_flowers, 800, 40, modify=data.add_label_noise),
+    "cifar-tuned": Scenario(data.read_cifar10, 1000, 30),
+    "digits-tuned": Scenario(data.read_digits, 300, 70, 28),
+    "noisy-flowers-tuned": Scenario(data.read_flowers, 600, 35, modify=data.add_label_noise),
 }
 FINE_TUNINGS = {
     "flowers-fine-tuned": define_fine_tuning(data.read_flowers, 200, 8),

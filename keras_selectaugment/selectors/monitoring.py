@@ -28,6 +28,7 @@ class ActionSpace(NamedTuple):
     is_tuned: bool = False  # a sample gets a magnitude for each operation, not one member
     never: frozenset[str] = frozenset()  # operations that must not be applied
     always: frozenset[str] = frozenset()  # operations that the user declared safe
+    needs_evidence: bool = False  # an operation of `Tuned` may change the targets unnoticed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +121,10 @@ class Monitor(abc.ABC):
         self, values: Arrays, epoch_step: int, step_count: int, batch: Samples, scorer: Scorer
     ) -> Arrays:
         """Run before the `step_count` steps that will train on `batch`."""
+
+    @abc.abstractmethod
+    def get_epoch_amount(self) -> float:
+        """Return the largest sum over operations of strength times rate in this epoch."""
 
     @abc.abstractmethod
     def end_epoch(self, values: Arrays) -> Arrays:

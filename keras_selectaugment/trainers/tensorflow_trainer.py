@@ -116,6 +116,7 @@ class Trainer(BaseTrainer):
     """Has Keras build the functions for each size of image, once the first batch is known."""
 
     jit_compile: bool
+    read_variable = staticmethod(_read_variable)
 
     def write_export(self, served: keras.Model, path: str, format: str, **options: Any) -> None:
         if format != "tf_saved_model":

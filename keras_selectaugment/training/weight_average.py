@@ -5,7 +5,7 @@ here. None of this is a Keras variable, because the set of trainable weights may
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -61,7 +61,7 @@ def _add_snapshot(
     average: Values, recent: Values, before: Values, now: Values, factors: Mapping[str, Tensor]
 ) -> tuple[Values, Values, Values]:
     """Return the new `average`, `recent` and `before`. A constant variable stays bit-identical."""
-    now = {index: _widen(value) for index, value in now.items()}
+    now = _widen_all(now)
     snapshot = dict(now)
     for position, index in enumerate(sorted(before)):
         value = before[index] + (now[index] - before[index]) * factors["gain"][position]
@@ -76,15 +76,20 @@ def _add_snapshot(
 
 
 def _widen(value: Tensor) -> Tensor:
-    return value if "64" in str(value.dtype) else ops.cast(value, "float32")
+    """Return `value` with at least 32 bits, so that small updates of an average do not vanish."""
+    return ops.cast(value, "float32") if "float16" in str(value.dtype) else value
 
 
 def _compare(first: Values, second: Values) -> Tensor:
     return ops.stack([ops.any(_widen(first[i]) != _widen(second[i])) for i in sorted(first)])
 
 
+def _widen_all(values: Values) -> Values:
+    return {index: _widen(value) for index, value in values.items()}
+
+
 def _copy(values: Values) -> Values:
-    return {index: ops.copy(_widen(value)) for index, value in values.items()}
+    return {index: ops.copy(value) for index, value in _widen_all(values).items()}
 
 
 class WeightAverage:
@@ -101,9 +106,9 @@ class WeightAverage:
         self._before: Values = {}  # the moving statistics at the latest snapshot
         self._step = 0  # of that snapshot
         # XLA would compile a kernel for each variable, which takes longer than it saves.
-        self._add_snapshot, self._compare, self._copy = (
-            jit(function, xla=False) for function in (_add_snapshot, _compare, _copy)
-        )
+        self._add_snapshot, self._compare = jit(_add_snapshot, xla=False), jit(_compare, xla=False)
+        # JAX frees a variable's buffer in the next step, and PyTorch overwrites it.
+        self._copy: Callable[[Values], Values] = _widen_all if TENSORFLOW else jit(_copy)
 
     def begin_epoch(
         self, access: Variables, step: int, call_counts: Mapping[int, int], has_weights: bool
@@ -179,22 +184,20 @@ class WeightAverage:
         finally:
             self._assign_copies(access, self._before)
 
-    def record_values(self, access: Variables) -> None:
-        """Remember the values of the variables for `adopt_changes`."""
-        self.expected = self._read_copies(access)
+    def record_values(self, access: Variables, is_complete: bool = True) -> None:
+        """Remember the values of the variables, or of the last one alone, for `adopt_changes`."""
+        self.expected = self._read_copies(access, None if is_complete else [*self.variables][-1:])
 
     def adopt_changes(self, access: Variables) -> None:
         """Take each value that the user has set as a training weight, and restart the average."""
-        if not self.expected:
+        if not (indices := sorted(self.expected)):
             return
-        is_changed = ops.convert_to_numpy(self._compare(self._read(access), self.expected))
+        is_changed = ops.convert_to_numpy(self._compare(self._read(access, indices), self.expected))
         if is_changed.any():
+            unchanged = {index for index, flag in zip(indices, is_changed, strict=True) if not flag}
             self.record_values(access)
-            changes = {
-                i: self.expected[i] for i in np.array(sorted(self.expected))[is_changed].tolist()
-            }
             for values in (self.training, self.recent, self._before):
-                values.update({index: changes[index] for index in values.keys() & changes.keys()})
+                values.update({index: self.expected[index] for index in values.keys() - unchanged})
             self._restart(self.training or self.expected)
 
     def _restart(self, values: Values) -> None:
@@ -209,8 +212,7 @@ class WeightAverage:
         return self._copy(self._read(access, indices))
 
     def _assign_copies(self, access: Variables, values: Values) -> None:
-        """JAX frees a variable's buffer in the next step. TensorFlow copies it on a write."""
-        copies = values if TENSORFLOW else self._copy(values)
+        copies = self._copy(values)
         access.assign([(self.variables[index], value) for index, value in copies.items()])
 
     # A file holds the evaluation weights as the classifier's, and only the other values here.

@@ -25,6 +25,8 @@ class Config:
     """At an overfitting of 1. More than three seldom leave a photo recognizable."""
     shift_scale: float = 3.0
     """The strength of a harmless shift per unit of overfitting. It is the most useful operation."""
+    full_strength_samples: int = 64
+    """With fewer held-out samples, a continuous operation is limited in proportion."""
     mixing_epochs: float = 100.0
     """After this many epochs, the mixed fraction is overfitting times the held-out error. Mixing
     slows learning, so it pays only in long runs."""

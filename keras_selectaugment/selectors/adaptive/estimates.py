@@ -66,7 +66,7 @@ def compute_overfitting_interval(
     """
     overfitting = state.overfitting
     both = np.array([overfitting.training_scores, overfitting.held_out_scores], "float64")
-    sums, distinct_count = ScoreSums(*both.T), state.harm.measurements.serial.any(axis=0).sum()
+    sums, distinct_count = ScoreSums(*both.T), state.harm.measurements.count_samples()
     if not (distinct_count and np.all(sums.weight)):
         return None
     counts = np.minimum(sums.weight * (1 + config.overfitting_decay), distinct_count)

@@ -30,7 +30,8 @@ class AdaptiveMonitor(Monitor):
     def describe_outcome(self, values: Arrays) -> str | None:
         if AdaptiveState.from_dict(values).has_estimates():
             return None
-        return "the run was too short to measure anything, so it got a mild fixed recipe."
+        recipe = "no augmentation" if self.rule.needs_evidence.any() else "a mild fixed recipe"
+        return f"the run was too short to measure anything, so it got {recipe}."
 
     def begin_epoch(self, values: Arrays, progress: TrainingProgress) -> Arrays:
         state, self.progress = AdaptiveState.from_dict(values), progress
@@ -41,6 +42,7 @@ class AdaptiveMonitor(Monitor):
         self.first_epoch = int(state.schedule.first_epoch if resumes else progress.epoch)
         self.epoch_count = progress.epochs - self.first_epoch
         self.collected: list[Samples] = []
+        self.epoch_amount = 0.0
         hold_out = state.hold_out._replace(fraction=self._compute_hold_out_fraction(state))
         state = state._replace(hold_out=hold_out).replace_schedule(
             first_epoch=self.first_epoch,
@@ -54,6 +56,9 @@ class AdaptiveMonitor(Monitor):
         """Leave no cool-down or hold-out in a checkpoint, or after an early stop."""
         state = AdaptiveState.from_dict(values).replace_schedule(is_cooling=0)
         return state._replace(hold_out=state.hold_out._replace(fraction=0)).to_dict()
+
+    def get_epoch_amount(self) -> float:
+        return self.epoch_amount
 
     def needs_batch(self, epoch_step: int) -> bool:
         if not self.has_started or self._is_cooling(epoch_step) != self.state.schedule.is_cooling:
@@ -186,6 +191,7 @@ class AdaptiveMonitor(Monitor):
             state.schedule.epoch_count - 1 + epoch_step / (self.progress.epoch_steps or math.inf)
         )
         applied = state.settings._replace(rate=rate)
+        self.epoch_amount = max(self.epoch_amount, float(applied.strength @ rate))
         history = state.history.append(epoch, state.overfitting.value, applied)
         self.state = state._replace(history=history)
         return self.state.to_dict()

@@ -28,6 +28,8 @@ class Rule(abc.ABC):
         self.is_always = self.build_mask(actions.always) & ~self.is_never
         self.is_flip = self.is_continuous = self.is_mixing = self.build_mask(())
         self.stops_in_cooldown = ~self.is_flip
+        # These start only once they have been shown to be safe.
+        self.needs_evidence = actions.needs_evidence & ~self.is_always
 
     def build_mask(self, names: Iterable[str]) -> np.ndarray:
         return np.isin(self.names, list(names))
@@ -143,7 +145,7 @@ class TunedRule(Rule):
 
     def apply_prior(self, state: AdaptiveState) -> AdaptiveState:
         strength = self.is_continuous * self.config.prior_strength
-        strength = np.where(self.is_shift, self.config.prior_rate, strength)
+        strength = np.where(self.is_shift, self.config.prior_rate, strength) * ~self.needs_evidence
         return self._apply_settings(state, strength, 1.0, 0.25 * self.is_always)
 
     def apply_estimates(self, state: AdaptiveState) -> AdaptiveState:
@@ -151,12 +153,14 @@ class TunedRule(Rule):
         harm = estimates.compute_pooled_harm(state.harm, self.families, config)
         # A sample gets a uniform fraction of the strength, so half of it on average.
         continuous = 2 * self.get_allowed_harm(state) / np.maximum(harm, _MIN_HARM)
+        # A few held-out images show neither overfitting nor harm, however often they are scored.
+        if distinct_count := state.harm.measurements.count_samples():
+            continuous = np.minimum(continuous, distinct_count / config.full_strength_samples)
         # Every sample gets the shift, so only a nearly harmless one may be strong.
         retained = np.clip(1 - estimates.compute_shift_harm(state.harm, config), 0, 1)
         shift = min(config.shift_scale * overfitting, 1) * retained**2
-        strength = np.select(
-            [self.is_continuous, self.is_shift], [continuous, shift], self._find_safe_flips(state)
-        )
+        strength = np.select([self.is_continuous, self.is_shift], [continuous, shift], 1.0)
+        strength = strength * (self._find_safe(state) | ~(self.is_flip | self.needs_evidence))
         growth = (
             state.overfitting.held_out_error * state.schedule.epoch_count / config.mixing_epochs
         )
@@ -164,14 +168,16 @@ class TunedRule(Rule):
         operation_count = config.operations_per_sample * overfitting
         return self._apply_settings(state, np.minimum(strength, 1), operation_count, mixed_fraction)
 
-    def _find_safe_flips(self, state: AdaptiveState) -> np.ndarray:
-        """Starting a flip takes evidence that it is safe, and stopping one that it is harmful."""
-        radius, is_low = (
-            estimates.Z_90 * state.harm.standard_error,
-            state.harm.value < self.config.max_flip_harm,
-        )
-        starts = is_low & (state.harm.value + radius < self.config.harmful_flip_harm)
-        return np.where(state.settings.strength > 0, is_low | (state.harm.value < radius), starts)
+    def _find_safe(self, state: AdaptiveState) -> np.ndarray:
+        """Starting an operation takes evidence that it is safe, and stopping it that it is not.
+
+        A continuous one is judged at its mean magnitude under the lowest tested strength.
+        """
+        scale = np.where(self.is_continuous, self.config.min_probe_strength / 2, 1)
+        harm, radius = scale * state.harm.value, scale * estimates.Z_90 * state.harm.standard_error
+        is_low = harm < self.config.max_flip_harm
+        starts = is_low & (harm + radius < self.config.harmful_flip_harm)
+        return np.where(state.settings.strength > 0, is_low | (harm < radius), starts)
 
     def _apply_settings(
         self,

@@ -14,7 +14,13 @@ from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT, Config
 from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
 from keras_selectaugment.selectors.adaptive.rules import Rule, build_rule
-from keras_selectaugment.selectors.adaptive.state import AdaptiveState, HoldOut, Schedule, Settings
+from keras_selectaugment.selectors.adaptive.state import (
+    UNMEASURED,
+    AdaptiveState,
+    HoldOut,
+    Schedule,
+    Settings,
+)
 from keras_selectaugment.selectors.monitoring import FitPlan, Monitor
 from keras_selectaugment.selectors.protocol import (
     ActionSpace,
@@ -44,6 +50,9 @@ class SettingsSampler(Component):
         classes = ops.cast(observation.classes, "float32")[:, :, None, None]
         is_listed = (classes == current.excluded_classes) & (classes >= 0)
         is_stopped = ops.logical_and(schedule.is_cooling > 0, self.rule.stops_in_cooldown)
+        # The initial settings were made before the task was known.
+        is_unmeasured = state["policy/standard_error"] >= UNMEASURED
+        is_stopped = is_stopped | ops.logical_and(is_unmeasured, self.rule.needs_evidence)
         exclusion_mask = ops.logical_or(
             ops.any(is_listed, axis=(1, 3)) | is_stopped, self.rule.is_never
         )

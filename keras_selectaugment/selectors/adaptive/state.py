@@ -80,6 +80,10 @@ class Measurements(NamedTuple):
     class_drop: np.ndarray
     class_exposure: np.ndarray  # from this sample's own clean confidence
 
+    def count_samples(self) -> int:
+        """Return the number of distinct held-out samples that have been measured."""
+        return int(self.serial.any(axis=0).sum())
+
 
 class Harm(NamedTuple):
     """The estimate of each operation's harm, and the measurements that it follows from."""

@@ -79,9 +79,10 @@ class EvaluationWeights:
         if not self.batches or (is_collecting and sum(map(len, self.batches)) < _TEST_SIZE):
             self.batches += map(Samples.from_data, backend.peek_execution())
 
-    def after_step(self, backend: Backend) -> None:
+    def after_step(self, backend: Backend, may_be_last: bool) -> None:
+        """Before the last step, one variable shows whether a callback has replaced all weights."""
         if self.watches_steps:
-            self.average.record_values(backend)
+            self.average.record_values(backend, is_complete=may_be_last)
 
     def use_recent_statistics(
         self, backend: Backend, step: int
@@ -116,7 +117,7 @@ class EvaluationWeights:
             yield
         finally:
             self.average.swap_out(backend)
-            self.after_step(backend)
+            self.after_step(backend, may_be_last=True)
 
     def _uses_average(self) -> bool:
         has_ema = self.ema_momentum is not None

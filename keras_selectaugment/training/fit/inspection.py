@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_selectaugment.augment import pixel_scales
 from keras_selectaugment.backend.hooks import record_calls
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.batch_spec import infer_batch_spec
-from keras_selectaugment.training.fit import pixel_checks, pixel_scales
+from keras_selectaugment.training.fit import pixel_checks
 from keras_selectaugment.training.fit.checks import check_structure
 from keras_selectaugment.training.fit.inputs import convert_to_array
 from keras_selectaugment.training.layout import Layout, find_image_path, get_entry, infer_layout
@@ -97,7 +98,9 @@ def _infer_value_range(
         pixels = pixel_checks.pool_pixels(samples)[0, :, 0]
         scale = pixel_scales.recognize_scale(pixels)
         # Any other scale may be that of a few dark or flat images at the start of a stream.
-        is_certain = scale is pixel_scales.UINT8_SCALE and pixels.max() > 16
+        is_certain = (
+            scale is pixel_scales.UINT8_SCALE and pixels.max() > pixel_scales.MAX_STANDARDIZED_LEVEL
+        )
         if is_certain or sum(map(len, samples)) >= pixel_checks.SAMPLE_COUNT:
             break
     if scale is None:

@@ -19,6 +19,7 @@ from keras_selectaugment.training.fit.evaluation_weights import EvaluationWeight
 from keras_selectaugment.training.fit.inputs import FitArguments
 from keras_selectaugment.training.fit.inspection import Inspection, inspect_batches
 from keras_selectaugment.training.fit.non_finite import NonFiniteCallback
+from keras_selectaugment.training.fit.plateaus import PlateauReferences
 from keras_selectaugment.training.fit.scoring import StepScorer
 from keras_selectaugment.training.shuffling import Shuffler
 from keras_selectaugment.training.step import Step
@@ -48,6 +49,7 @@ class FitSession(keras.callbacks.Callback):
         self.shuffler: Shuffler | None = None
         self.monitor: Monitor | None = None
         self.weights: EvaluationWeights | None = None
+        self.plateaus = PlateauReferences(())
 
     @property
     def step(self) -> Step:
@@ -77,6 +79,7 @@ class FitSession(keras.callbacks.Callback):
         finally:
             self.monitor = self.weights = self.validation_samples = self.shuffler = None
             self.validation_batches, self.lookahead = (), Lookahead()
+            self.plateaus = PlateauReferences(())
 
     def _prepare_arrays(self, fit_kwargs: FitArguments) -> FitArguments:
         y = fit_kwargs["y"]
@@ -124,6 +127,7 @@ class FitSession(keras.callbacks.Callback):
                 sum(math.prod(weight.shape) for weight in weights)
                 for weights in (classifier.trainable_weights, classifier.weights)
             )
+            self.plateaus = PlateauReferences(user_callbacks)
             may_stop = any(isinstance(c, keras.callbacks.EarlyStopping) for c in user_callbacks)
             plan = FitPlan(
                 self.validation_samples, may_stop, trainable_count / count if count else 1
@@ -135,6 +139,11 @@ class FitSession(keras.callbacks.Callback):
         steps = len(self.shuffler) if self.shuffler else fit_kwargs["steps_per_epoch"]
         self.set_params({"epochs": fit_kwargs["epochs"], "steps": steps})
         user_callbacks = inputs.get_callbacks(fit_kwargs)
+        self.saves_wrapper = any(
+            isinstance(callback, keras.callbacks.ModelCheckpoint)
+            and str(callback.filepath).endswith(".keras")
+            for callback in user_callbacks
+        )
         guard = NonFiniteCallback(self.wrapper, lambda: self.step.adapters, user_callbacks)
         return inputs.replace_callbacks(fit_kwargs, [guard, self, *user_callbacks])
 
@@ -160,6 +169,11 @@ class FitSession(keras.callbacks.Callback):
     # The hooks, in the order in which they run.
 
     def on_train_begin(self, logs: Any = None) -> None:
+        if self.saves_wrapper:
+            self.announce(
+                "a checkpoint loads after `import keras_selectaugment`. Without this package, pass "
+                "it to the network's `load_weights`."
+            )
         if self.monitor and not self.run.get_progress()["frozen"]:
             self.announce(self.monitor.describe_plan())
 
@@ -194,7 +208,8 @@ class FitSession(keras.callbacks.Callback):
 
     def after_step(self, backend: Backend) -> None:
         if self.weights:
-            self.weights.after_step(backend)
+            next_step = self.epoch_step + self.wrapper.steps_per_execution
+            self.weights.after_step(backend, next_step >= self.epoch_start.epoch_steps)
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._swap_in_evaluation_weights()
@@ -204,6 +219,7 @@ class FitSession(keras.callbacks.Callback):
         self.run.set_progress(epoch_steps=self.run.get_progress()["epoch_step"])
         if self.monitor:
             self._update_state(self.monitor.end_epoch)
+            self.plateaus.end_epoch(self.monitor.get_epoch_amount())
 
     def on_train_end(self, logs: Any = None) -> None:
         self.run.set_progress(epoch=0, epochs=0, epoch_step=0)

@@ -183,3 +183,24 @@ def test_hold_out_ignores_order_shrinks_monotonically_and_leaves_every_class_a_s
     np.testing.assert_array_equal(compute_mask(0.1, slice(None, None, -1))[::-1], mask)
     assert (compute_mask(0.05) <= mask).all() and not compute_mask(0.0).any()
     assert not compute_mask(0.1, classes=np.arange(1000, dtype="int32")[:, None]).any()
+
+
+def test_few_held_out_samples_limit_the_strength():
+    rule, table = build_tuned_rule(), AdaptiveState.build_empty(len(NAMES)).to_dict()
+    measurements = table["run/measurements"]
+    measurements[0, :, :13] = 1
+    assert compute_settings(rule, 1.0, 0.0, measurements=measurements).strength[ROTATE] < 0.25
+    measurements[0, :, :100] = 1
+    assert compute_settings(rule, 1.0, 0.0, measurements=measurements).strength[ROTATE] == 1
+
+
+@pytest.mark.parametrize(
+    ("harm", "standard_error", "is_used"), [(0, 0.05, True), (0, 2, False), (1, 0.05, False)]
+)
+def test_targets_that_may_move_get_an_operation_only_on_evidence(harm, standard_error, is_used):
+    rule = build_rule(ActionSpace(NAMES, True, needs_evidence=True), Config())
+    empty = AdaptiveState.build_empty(len(NAMES))
+    assert not rule.apply_prior(empty).settings.rate.any()
+    assert not sample_choice(rule, build_tuned_rule().apply_prior(empty), [0] * 8).selected.any()
+    rate = compute_settings(rule, 0.5, harm, standard_error).rate
+    assert (rate[SHIFT] > 0) == (rate[ROTATE] > 0) == is_used
