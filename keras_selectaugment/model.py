@@ -92,7 +92,14 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         self.classifier = classifier
         self._takes_training = copy_training_argument(classifier, self)
         arguments = Arguments(
-            augmentation, selector, base_augmentation, value_range, seed, average_weights, task
+            classifier,
+            augmentation,
+            selector,
+            base_augmentation,
+            value_range,
+            seed,
+            average_weights,
+            task,
         )
         self._arguments = arguments
         self._preprocessing = Preprocessing(classifier, arguments)

@@ -16,7 +16,7 @@ from keras_selectaugment.selectors.progress import TrainingProgress
 from keras_selectaugment.tasks.base import ClassScores
 
 type Arrays = dict[str, np.ndarray]  # a selector's state, by key
-type Data = tuple[Any, Any, Any]  # a batch as `fit` received it: x, y and sample_weight
+type RawBatch = tuple[Any, Any, Any]  # a batch as `fit` received it: x, y and sample_weight
 
 MAX_SCORED_BATCH_SIZE = 64  # so that a small probe is not mostly padding
 
@@ -35,11 +35,11 @@ class ActionSpace(NamedTuple):
 class Samples:
     """Samples on the host. Every array in `data` has one entry for each of `ids`."""
 
-    data: Data
+    data: RawBatch
     ids: np.ndarray  # a sample keeps its id for the whole `fit`
 
     @classmethod
-    def from_data(cls, data: Data) -> Self:
+    def from_data(cls, data: RawBatch) -> Self:
         return cls(data, np.arange(len(keras.tree.flatten(data)[0])))
 
     @classmethod
@@ -89,7 +89,7 @@ class Scorer(Protocol):
         Also return a mask of the images that changed.
         """
 
-    def find_held_out(self, data: Data) -> np.ndarray:
+    def find_held_out(self, data: RawBatch) -> np.ndarray:
         """Return the ids of `Selector.find_held_out` for a training batch."""
 
 

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_selectaugment.backend.private import KeepsStepLogs
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import Data
+from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.tasks.base import MixedTargets
 from keras_selectaugment.tasks.mixed_loss import blend_batch
 from keras_selectaugment.training.batch_spec import has_custom_step
@@ -60,7 +60,7 @@ class BaseTrainer(KeepsStepLogs):
     def write_export(self, served: keras.Model, path: str, format: str, **options: Any) -> None:
         served.export(path, format, **options)
 
-    def copy_to_host(self, batch: Any) -> Data:
+    def copy_to_host(self, batch: Any) -> RawBatch:
         """Return every shard of a batch of a stream, as NumPy `(x, y, sample_weight)`."""
         raise NotImplementedError
 
@@ -130,7 +130,7 @@ class Primitives:
         for variable, value in assignments:
             variable.assign(value)
 
-    def peek_execution(self) -> list[Data]:
+    def peek_execution(self) -> list[RawBatch]:
         batches = itertools.islice(self._peek_items(), self.model.steps_per_execution)
         return list(map(self.model.copy_to_host, batches))
 

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 
 from keras_selectaugment.backend.private import STACKS_BATCHES
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import Data
+from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.trainers.base import BaseTrainer, Primitives
 from keras_selectaugment.training.batch_spec import has_custom_step
 from keras_selectaugment.training.run_variables import Assignments, Read
@@ -89,7 +89,7 @@ class _StatePrimitives(Primitives):
             self._values[id(variable)] = _place_like(value, self.read(variable))
         self.state = _build_state(self.model, self._values, self.state)
 
-    def peek_execution(self) -> list[Data]:
+    def peek_execution(self) -> list[RawBatch]:
         if not STACKS_BATCHES or (count := self.model.steps_per_execution) == 1:
             return super().peek_execution()
         if isinstance(item := next(self._peek_items()), list):  # the last, with fewer batches
@@ -131,7 +131,7 @@ class Trainer(BaseTrainer):
             options["jax2tf_kwargs"] = all_platforms | (options.get("jax2tf_kwargs") or {})
         served.export(path, format, **options)
 
-    def copy_to_host(self, batch: Any) -> Data:
+    def copy_to_host(self, batch: Any) -> RawBatch:
         def copy(array: Any) -> np.ndarray:
             is_local = getattr(array, "is_fully_addressable", True)
             return np.asarray(array if is_local else multihost_utils.process_allgather(array, True))

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_selectaugment.backend.kernels import jit
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import Data
+from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.trainers.base import BaseTrainer
 from keras_selectaugment.training.layout import infer_layout_from_shapes
 from keras_selectaugment.training.run_variables import Assignments
@@ -186,7 +186,7 @@ class Trainer(BaseTrainer):
         score = functools.partial(step.score, functions.classify)
         return score if self.run_eagerly else jit(score, functions.is_xla)
 
-    def copy_to_host(self, batch: Any) -> Data:
+    def copy_to_host(self, batch: Any) -> RawBatch:
         def concatenate(*shards: Any) -> np.ndarray | None:
             return None if shards[0] is None else np.concatenate(list(map(np.asarray, shards)))
 

@@ -9,7 +9,7 @@ import torch
 from keras import ops
 
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import Data
+from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.trainers.base import BaseTrainer
 from keras_selectaugment.training.run_variables import Assignments
 from keras_selectaugment.training.step import Step
@@ -19,7 +19,7 @@ def _read_variable(variable: keras.Variable) -> Tensor:
     return variable.value
 
 
-def _map_tensors(fn: Callable[[Any], Any], batch: Any) -> Data:
+def _map_tensors(fn: Callable[[Any], Any], batch: Any) -> RawBatch:
     return keras.tree.map_structure(
         lambda tensor: None if tensor is None else fn(tensor),
         keras.utils.unpack_x_y_sample_weight(batch),
@@ -63,7 +63,7 @@ class Trainer(BaseTrainer):
     def read_variable(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach()
 
-    def copy_to_host(self, batch: Any) -> Data:
+    def copy_to_host(self, batch: Any) -> RawBatch:
         return _map_tensors(ops.convert_to_numpy, batch)
 
     @torch.no_grad()
@@ -81,5 +81,5 @@ class Trainer(BaseTrainer):
 
 
 @torch.no_grad()
-def _call_with_tensors(fn: Callable, data: Data, *arrays: Any) -> Any:
+def _call_with_tensors(fn: Callable, data: RawBatch, *arrays: Any) -> Any:
     return fn(_map_tensors(ops.convert_to_tensor, data), *map(ops.convert_to_tensor, arrays))

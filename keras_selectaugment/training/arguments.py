@@ -32,6 +32,7 @@ class Arguments:
 
     def __init__(
         self,
+        classifier: keras.Model,
         augmentation: Any,
         selector: Any,
         base: Any,
@@ -64,6 +65,9 @@ class Arguments:
         self.selector = selectors.get(selector, is_cutmix)
         only_member = self.pool[0] if len(self.pool) == 1 and tunes_operations else None
         self.tuned = only_member if isinstance(only_member, Tuned) else None
+        # What the classifier's own random layers do. `always` overrides it.
+        declared = self.tuned.always if self.tuned else ()
+        self.network_operations = sorted(find_covered_operations(classifier) - {*declared})
         # Without a `value_range`, the inspection of each `fit`'s data sets it.
         self.infers_value_range = value_range is None
         self.value_range = normalize_value_range(
@@ -90,6 +94,7 @@ class Arguments:
         unsafe = set(task.unsafe_operations if task else ()) - set(self.tuned.always)
         return (
             dict.fromkeys(unsafe, "changes the targets")
+            | dict.fromkeys(self.network_operations, "the network does it")
             | covered
             | dict.fromkeys(self.tuned.never, "left out")
         )
@@ -100,7 +105,8 @@ class Arguments:
             return ActionSpace(_build_member_names(self.pool))
         unsupported = MIXING_OPERATIONS if task and not task.can_mix else ()
         never = frozenset([*self.get_disabled_reasons(task), *unsupported])
-        return ActionSpace(tuple(self.tuned.names), True, never, frozenset(self.tuned.always))
+        always, needs_evidence = frozenset(self.tuned.always), bool(task and task.needs_evidence)
+        return ActionSpace(tuple(self.tuned.names), True, never, always, needs_evidence)
 
     def build_pool(self, members: Sequence[Chain], task: Task | None = None) -> Pool | TunedPool:
         """Return the augmentation as a function of a batch and of the selector's choice."""

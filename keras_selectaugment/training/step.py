@@ -22,7 +22,7 @@ from keras_selectaugment.backend.batch_sizes import jit_static
 from keras_selectaugment.backend.kernels import jit, take
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import protocol
-from keras_selectaugment.selectors.monitoring import Data
+from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.selectors.progress import TrainingProgress
 from keras_selectaugment.selectors.protocol import (
     Choice,
@@ -95,7 +95,12 @@ class Step:
     # The stages, in order.
 
     def prepare_batch(
-        self, state: State, data: Data, progress: Tensor, classify: Classify, replica: Tensor = 0
+        self,
+        state: State,
+        data: RawBatch,
+        progress: Tensor,
+        classify: Classify,
+        replica: Tensor = 0,
     ) -> tuple[Batch, State]:
         """Apply the base augmentation, and classify the result if the selector needs that."""
         seeds = self._derive_seeds(progress, ops.convert_to_tensor(replica, "int32"))
@@ -145,7 +150,12 @@ class Step:
     # Between steps, for the selector's monitor.
 
     def score(
-        self, classify: Classify, data: Data, operation: Tensor, apply_mask: Tensor, seed: Tensor
+        self,
+        classify: Classify,
+        data: RawBatch,
+        operation: Tensor,
+        apply_mask: Tensor,
+        seed: Tensor,
     ) -> tuple[ClassScores, Tensor]:
         """Score `data` without the base augmentation. Also return a mask of the changed images."""
         x, y, sample_weight = data
@@ -166,7 +176,7 @@ class Step:
     def get_images(self, x: Any) -> Tensor:
         return self.layout.to_canonical(self.layout.get_images(x))
 
-    def attach_targets(self, images: Tensor, data: Data) -> Augmented:
+    def attach_targets(self, images: Tensor, data: RawBatch) -> Augmented:
         """Return canonical `images` with everything in `data` that moves with their pixels."""
         (x, y, sample_weight), collector = data, Collector(images)
         self.task.move_targets(y, sample_weight, collector)
@@ -218,11 +228,11 @@ class Step:
         is_warp = ~build_name_mask(self.actions.names, (*COLOR_OPERATIONS, "erase", *FLIPS))
         return mask, ops.where(ops.logical_and(loses_target[:, None], is_warp), 0.0, operation)
 
-    def _find_held_out(self, state: State, data: Data) -> tuple[Tensor, State]:
+    def _find_held_out(self, state: State, data: RawBatch) -> tuple[Tensor, State]:
         classes = self.task.get_class_indices(data[1])
         return self.selector.find_held_out(state, self.get_images(data[0]), classes)
 
-    def _replace_held_out(self, state: State, data: Data) -> tuple[Data, State]:
+    def _replace_held_out(self, state: State, data: RawBatch) -> tuple[RawBatch, State]:
         """Fill the positions of the held-out samples with copies of the others."""
         ids, updates = self._find_held_out(state, data)
         return gather_samples(data, _compute_replacement_indices(ids < 0)), updates

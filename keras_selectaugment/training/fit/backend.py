@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from keras_selectaugment.selectors.monitoring import Data
+from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.training.step import Step
 from keras_selectaugment.training.weight_average import Variables
 
@@ -13,7 +13,7 @@ from keras_selectaugment.training.weight_average import Variables
 class Backend(Variables, Protocol):
     """The primitives that each trainer implements: it reads, assigns, peeks and compiles."""
 
-    def peek_execution(self) -> list[Data]:
+    def peek_execution(self) -> list[RawBatch]:
         """Return every shard of the next execution's batches as NumPy arrays."""
 
     def peek_local(self) -> Iterator[tuple]:

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import MAX_SCORED_BATCH_SIZE, Data, Samples
+from keras_selectaugment.selectors.monitoring import MAX_SCORED_BATCH_SIZE, RawBatch, Samples
 from keras_selectaugment.selectors.protocol import State
 from keras_selectaugment.tasks.base import ClassScores
 from keras_selectaugment.training.fit.backend import Backend
@@ -50,11 +50,11 @@ class StepScorer:
 
         return keras.tree.map_structure(concatenate, *results)
 
-    def find_held_out(self, data: Data) -> np.ndarray:
+    def find_held_out(self, data: RawBatch) -> np.ndarray:
         step, data = self._prepare(data)
         return ops.convert_to_numpy(step.find_held_out(self.state, data)[0])
 
-    def _prepare(self, data: Data) -> tuple[Step, Data]:
+    def _prepare(self, data: RawBatch) -> tuple[Step, RawBatch]:
         x, layout = data[0], self.step.layout
         images = layout.get_images(x)
         step = self.cache.get_resized_step(self.step, images.shape[1:])

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_selectaugment.backend import feeding
 from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT
-from keras_selectaugment.selectors.monitoring import Data, Samples
+from keras_selectaugment.selectors.monitoring import RawBatch, Samples
 from keras_selectaugment.tasks.base import Task
 from keras_selectaugment.tasks.classification import Classification
 from keras_selectaugment.training.fit.inputs import FitArguments, convert_to_array, is_stream
@@ -22,7 +22,7 @@ _MIN_SAMPLE_COUNT = 32  # whatever their size
 
 
 def sample_validation_data(
-    fit_kwargs: FitArguments, copy_to_host: Callable[[Any], Data]
+    fit_kwargs: FitArguments, copy_to_host: Callable[[Any], RawBatch]
 ) -> tuple[FitArguments, Samples | None]:
     """Return `fit_kwargs`, whose validation data still yields every batch, and a subset of it."""
     if fit_kwargs["validation_data"] is None:

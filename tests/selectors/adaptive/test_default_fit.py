@@ -222,6 +222,17 @@ def test_what_the_base_does_is_not_done_twice(base, covered):
     assert operations["transpose"].in_use and not covered & model.tuned().settings.keys()
 
 
+def test_what_the_network_does_is_not_done_twice():
+    own = keras.Sequential([layers.RandomFlip("horizontal"), layers.RandomRotation(0.1)])
+    model = ksa.SelectAugment(keras.Sequential([keras.Input(toy.SHAPE), own, toy.build_linear()]))
+    reasons = {name: operation.reason for name, operation in model.report().operations.items()}
+    assert {name for name in NAMES if reasons[name] == "the network does it"} == {
+        "mirror",
+        "rotate",
+    }
+    assert "rotate" not in model.tuned().settings and "zoom" in model.tuned().settings
+
+
 @pytest.fixture(scope="module")
 def restart():
     """Returns one compiled model, reset to its initial variables."""
