@@ -108,7 +108,9 @@ CALIBRATION = {
         ("signs", data.read_signs, None),
     ]
 }
-SCENARIOS = DESIGN | SET_ASIDE | PLANTED | CALIBRATION
+# The default's rules for runs of over 100 epochs exist for this scenario.
+LONG = {"long-noisy": Scenario(data.read_digits, 200, 700, 28, modify=data.add_label_noise)}
+SCENARIOS = DESIGN | SET_ASIDE | PLANTED | CALIBRATION | LONG
 
 
 def build_flips(scenario, shift=False):

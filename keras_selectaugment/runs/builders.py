@@ -136,6 +136,7 @@ def build_model(settings: Settings, shape: ImageShape, class_count: int) -> Sele
             build_selector(settings),
             base_augmentation,
             seed=settings.seed,
+            average_weights=False,  # the learning rate decays to 0, so an average gains nothing
         )
     finally:
         keras.config.set_dtype_policy(previous_policy)

@@ -123,11 +123,10 @@ class AdaptiveMonitor(Monitor):
         state = state.replace_schedule(
             probe_step=step, next_probe_step=step + self._compute_interval(step)
         )
-        return (
-            self.rule.apply_estimates(state)
-            if state.overfitting.held_out_scores.weight > 0
-            else state
-        )
+        if not state.overfitting.held_out_scores.weight > 0:
+            return state
+        sample_count = len(self.plan.validation or ()) or state.harm.measurements.count_samples()
+        return self.rule.apply_estimates(state, sample_count)
 
     def _get_probe_rate(self) -> float:
         """Return the samples to score per step. A step costs less if most weights are frozen."""

@@ -134,7 +134,7 @@ class Probe:
         return estimates.update_harm(state, self.rule.is_flip, self.scorer.class_heads, self.config)
 
     def _score_clean(self, samples: Samples, indices: np.ndarray) -> ClassScores:
-        scores, _ = self.scorer.score(samples, indices, self.batch_size)
+        scores, _ = self.scorer.score(samples, indices, self.batch_size, None, self.generator)
         is_finite = np.isfinite(scores.value)  # a NaN pixel or output must not reach the estimates
         return scores._replace(
             weight=scores.weight * is_finite, value=np.where(is_finite, scores.value, 0)

@@ -68,8 +68,8 @@ class Rule(abc.ABC):
         """Return `state` with the mild settings that hold until the first probe."""
 
     @abc.abstractmethod
-    def apply_estimates(self, state: AdaptiveState) -> AdaptiveState:
-        """Return `state` with the settings that follow from its estimates."""
+    def apply_estimates(self, state: AdaptiveState, sample_count: float = np.inf) -> AdaptiveState:
+        """Return `state` with the settings that follow from `sample_count` held-out samples."""
 
     @abc.abstractmethod
     def choose(
@@ -90,7 +90,7 @@ class PoolRule(Rule):
         rate = strength * self.config.prior_rate / len(strength)
         return state._replace(settings=state.settings._replace(strength=strength, rate=rate))
 
-    def apply_estimates(self, state: AdaptiveState) -> AdaptiveState:
+    def apply_estimates(self, state: AdaptiveState, sample_count: float = np.inf) -> AdaptiveState:
         harm = estimates.compute_pooled_harm(state.harm, np.arange(len(self.names)), self.config)
         limit = np.minimum(self.get_allowed_harm(state) / np.maximum(harm, _MIN_HARM), 1)
         limit = limit * self._find_usable(state)
@@ -148,14 +148,13 @@ class TunedRule(Rule):
         strength = np.where(self.is_shift, self.config.prior_rate, strength) * ~self.needs_evidence
         return self._apply_settings(state, strength, 1.0, 0.25 * self.is_always)
 
-    def apply_estimates(self, state: AdaptiveState) -> AdaptiveState:
+    def apply_estimates(self, state: AdaptiveState, sample_count: float = np.inf) -> AdaptiveState:
         config, overfitting = self.config, state.overfitting.value
         harm = estimates.compute_pooled_harm(state.harm, self.families, config)
         # A sample gets a uniform fraction of the strength, so half of it on average.
         continuous = 2 * self.get_allowed_harm(state) / np.maximum(harm, _MIN_HARM)
         # A few held-out images show neither overfitting nor harm, however often they are scored.
-        if distinct_count := state.harm.measurements.count_samples():
-            continuous = np.minimum(continuous, distinct_count / config.full_strength_samples)
+        continuous = np.minimum(continuous, sample_count / config.full_strength_samples)
         # Every sample gets the shift, so only a nearly harmless one may be strong.
         retained = np.clip(1 - estimates.compute_shift_harm(state.harm, config), 0, 1)
         shift = min(config.shift_scale * overfitting, 1) * retained**2

@@ -186,12 +186,9 @@ def test_hold_out_ignores_order_shrinks_monotonically_and_leaves_every_class_a_s
 
 
 def test_few_held_out_samples_limit_the_strength():
-    rule, table = build_tuned_rule(), AdaptiveState.build_empty(len(NAMES)).to_dict()
-    measurements = table["run/measurements"]
-    measurements[0, :, :13] = 1
-    assert compute_settings(rule, 1.0, 0.0, measurements=measurements).strength[ROTATE] < 0.25
-    measurements[0, :, :100] = 1
-    assert compute_settings(rule, 1.0, 0.0, measurements=measurements).strength[ROTATE] == 1
+    rule = build_tuned_rule()
+    few, many = (rule.apply_estimates(build_state(rule, 1.0, 0.0), count) for count in (13, 100))
+    assert few.settings.strength[ROTATE] < 0.25 and many.settings.strength[ROTATE] == 1
 
 
 @pytest.mark.parametrize(
