@@ -75,8 +75,9 @@ class EvaluationWeights:
         interval = max(_MIN_SNAPSHOT_INTERVAL, _SNAPSHOT_SPACING * average.counters.age)
         if average.count_steps_since_snapshot(step) >= interval:
             average.add_snapshot(backend, step, self.ema_momentum)
-        is_collecting = self.is_test_due and self.validation is None
-        if not self.batches or (is_collecting and sum(map(len, self.batches)) < _TEST_SIZE):
+        # With validation data, the first batch only gives the size at which samples are scored.
+        required_count = 1 if self.validation else _TEST_SIZE
+        if self.is_test_due and sum(map(len, self.batches)) < required_count:
             self.batches += map(Samples.from_data, backend.peek_execution())
 
     def after_step(self, backend: Backend, may_be_last: bool) -> None:
@@ -98,7 +99,7 @@ class EvaluationWeights:
         average, self.is_training = self.average, False
         average.adopt_changes(backend)
         average.add_snapshot(backend, step, self.ema_momentum)
-        if self.is_test_due and scorer and self.batches:
+        if scorer and self.batches:
             self._test_average(backend, scorer)
         average.swap_in(backend, self._uses_average())
 
