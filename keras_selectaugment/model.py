@@ -113,18 +113,14 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
 
     def train_step(self, *arguments: Any) -> Any:
         """Augment one batch, and pass it to Keras's own step."""
-        context = StepContext(
-            self, *arguments
-        )  # the batch and the variables, as the backend has them
-        step, run = context.step, self.selection
+        context = StepContext(self, *arguments)  # the backend's batch and variables
+        step, run, classify = context.step, self.selection, context.classify
         stored, progress = run.read_state(context.read), context.read(run.progress)
 
-        batch, state = step.prepare_batch(
-            stored, context.data, progress, context.classify, context.replica
-        )
+        batch, state = step.prepare_batch(stored, context.data, progress, classify, context.replica)
         choice, state = step.select(state, batch)
         augmented, probed = step.augment(batch, choice)
-        state = step.learn(state, batch, choice, probed, context.classify)
+        state = step.learn(state, batch, choice, probed, classify)
 
         images = step.layout.get_images(context.data[0])
         assignments = run.finish_step(progress, stored, state)
@@ -198,30 +194,11 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
 
         Args:
             class_names: A name for each class index. Several heads count on, in output order.
-
-        Returns:
-            A `Report`.
-
-        Example:
-
-        ```python
-        print(model.report(["cat", "dog"]))
-        ```
         """
         return reporting.build_report(self._session.inspection, self.selection, class_names)
 
     def tuned(self) -> Tuned:
-        """Return a copy of the `Tuned` layer with its settings before the cool-down.
-
-        Returns:
-            A layer that applies the same recipe without a selector.
-
-        Example:
-
-        ```python
-        model.tuned().save("recipe.json")
-        ```
-        """
+        """Return a copy of the `Tuned` layer with its settings before the cool-down."""
         if inspection := self._session.inspection:  # the layer needs the count to mix class indices
             task = inspection.step.task
             output_count = task.output_count if isinstance(task, Classification) else 1
@@ -236,15 +213,6 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         Args:
             x: One batch of inputs, as `fit` takes them.
             y: Its targets.
-
-        Returns:
-            A `Selection`.
-
-        Example:
-
-        ```python
-        images, labels, selected = model.select(x[:32], y[:32])
-        ```
         """
         x, y, read = inputs.convert_to_array(x), inputs.convert_to_array(y), ops.convert_to_tensor
         run, session = self.selection, self._session
@@ -274,12 +242,6 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
 
         Returns:
             The float32 input of the last layer with weights, or the output of `feature_layer`.
-
-        Example:
-
-        ```python
-        embeddings = model.features(x)
-        ```
         """
         layout = infer_layout(self.classifier, x)
         self.build(layout.input_shape)

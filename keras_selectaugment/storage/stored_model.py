@@ -21,17 +21,7 @@ class StoredModel(keras.Model):
     _session: FitSession
 
     def save_policy(self, path: str | os.PathLike) -> None:
-        """Write the selector's learned weights to `path`, in NumPy's `.npz` format.
-
-        Args:
-            path: The file to write.
-
-        Example:
-
-        ```python
-        model.save_policy("policy.npz")
-        ```
-        """
+        """Write the selector's learned weights to `path`, in NumPy's `.npz` format."""
         policy_file.save_policy(self.selection, path, self._arguments.selector.name)
 
     def load_policy(self, path: str | os.PathLike, freeze: bool = False) -> None:
@@ -40,12 +30,6 @@ class StoredModel(keras.Model):
         Args:
             path: A file that `save_policy` wrote with the same selector and augmentations.
             freeze: If True, the selector stops learning.
-
-        Example:
-
-        ```python
-        model.load_policy("policy.npz", freeze=True)
-        ```
         """
         policy_file.load_policy(self.selection, path, self._arguments.selector.name, freeze)
 
@@ -58,12 +42,6 @@ class StoredModel(keras.Model):
             filepath: The file or directory to write.
             format: "tf_saved_model", "onnx" or "litert".
             **options: Passed to `keras.Model.export`.
-
-        Example:
-
-        ```python
-        model.export("served")
-        ```
         """
         export.export_model(self, self._preprocessing, filepath, format, options)
 

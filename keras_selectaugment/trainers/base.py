@@ -104,24 +104,12 @@ class BaseTrainer(KeepsStepLogs):
             del self.__dict__["train_step"]
             self.train_function = outer
 
-    def _build_functions(self, step: Step) -> Any:
-        """Return the training function for `step`, and whatever else the backend traces for it."""
-        raise NotImplementedError
-
-    def _build_score_function(self, step: Step) -> Callable:
-        raise NotImplementedError
-
 
 class Primitives:
-    """The `Backend` of a trainer whose variables hold their values during `fit`.
-
-    Args:
-        model: The trainer.
-        iterator: The stream of training batches, or nothing outside a training step.
-    """
+    """The `Backend` of a trainer whose variables hold their values during `fit`."""
 
     def __init__(self, model: BaseTrainer, iterator: Iterable = ()) -> None:
-        self.model, self.iterator = model, iter(iterator)
+        self.model, self.iterator = model, iter(iterator)  # empty outside a training step
 
     def read(self, variable: keras.Variable) -> Tensor:
         return self.model.read_variable(variable)

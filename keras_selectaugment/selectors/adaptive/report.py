@@ -171,15 +171,6 @@ class Report:
         Args:
             images: As the model takes them. By default, some from the latest `fit`, under their
                 segmentation masks if they have any.
-
-        Returns:
-            A Matplotlib figure.
-
-        Example:
-
-        ```python
-        model.report().plot().savefig("augmentation.png")
-        ```
         """
         from keras_selectaugment.selectors.adaptive.figure import plot_report  # needs Matplotlib
 
