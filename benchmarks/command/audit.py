@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from audit_data import KINDS, make_fixed_camera_views, make_near_duplicate, read_images
-from PIL import Image, ImageOps
+from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
@@ -70,13 +70,12 @@ def run_duplicates(options):
 
 
 def run_scale(options):
-    """Search a quarter, a half and all of `count` images. Mirror images fill up the data set."""
-    count = options.count or 100_000
+    """Search a quarter, a half and all of `count` images."""
+    count = options.count or 60_000
     images, labels = read_images(options.data[0], count, options.seed)
-    images += [ImageOps.mirror(image) for image in images[: max(0, count * 9 // 10 - len(images))]]
     for size in (count // 4, count // 2, count):
         subset = images[: size * 9 // 10]
-        measure_duplicates(size, subset, np.resize(labels, len(subset)), size // 10, options.seed)
+        measure_duplicates(size, subset, labels[: len(subset)], size // 10, options.seed)
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance
 
-KINDS = ("re-encoded", "resized", "brightened", "next frame")
+KINDS = ("re-encoded", "resized", "brightened", "next frame", "flipped", "rotated")
 
 
 def read_images(path, count, seed=0):
@@ -47,6 +47,10 @@ def make_near_duplicate(image, kind, generator):
         image = image.resize([round(side * scale) for side in image.size])
     elif kind == "brightened":
         image = ImageEnhance.Brightness(image).enhance(generator.uniform(0.7, 1.3))
+    elif kind == "flipped":  # or turned by a multiple of 90 degrees
+        image = image.transpose(Image.Transpose(generator.integers(7)))
+    elif kind == "rotated":
+        image = image.rotate(generator.uniform(-45, 45), Image.Resampling.BILINEAR)
     else:  # The camera zooms by 4% and moves by up to 2% of each side; the sensor adds noise.
         left, top = generator.uniform(0, 0.04, 2)
         box = np.array([left, top, left + 0.96, top + 0.96]) * np.tile(image.size, 2)

@@ -52,10 +52,11 @@ class RunReport:
     scores: Scores
     class_names: Sequence[str]
     misclassifications: list[Misclassification]
-    curves: Figure
+    curves: Figure | None  # None if no epoch has trained the model.
     augmentation: str
     selector_report: Any = None  # `model.report()`, under the default selector.
     operations: Figure | None = None  # The plot of `selector_report`.
+    audit_url: str | None = None
 
     @property
     def scored_class_names(self) -> list[str]:
@@ -131,6 +132,9 @@ class RunReport:
         yield from (f"<p>{sentence}</p>" for sentence in sentences)
         yield "<h2>The data</h2><ul>"
         yield from (f"<li>{escape(line)}</li>" for line in self.data_description)
+        if self.audit_url:
+            yield f'<li><a href="{escape(self.audit_url)}">The audit</a> lists duplicates and '
+            yield "suspected wrong labels.</li>"
         yield "</ul><h2>Each class</h2><p>Precision is the fraction of a class's predictions that "
         yield "are correct. Recall is the fraction of its images that were found. Balanced "
         yield "accuracy is the mean recall.</p>"
@@ -143,6 +147,9 @@ class RunReport:
             yield "<p>Most often confused:</p>" + _render_table(self.tabulate_confused_pairs(15))
         yield "<h2>The most confident misclassifications</h2>"
         yield from self._render_misclassifications()
+        if self.curves is None:
+            yield f"<h2>The model</h2><p>{escape(self.augmentation)}</p>"
+            return
         yield "<h2>Learning curves</h2>"
         yield render_image(self.curves, "Loss, accuracy and augmentation")
         yield f"<h2>What the augmentation chose</h2><p>{escape(self.augmentation)}</p>"

@@ -189,6 +189,8 @@ class DecodeConfig:
         jpeg_draft: Whether a large JPEG is decoded at a reduced scale. This is faster, but the
             pixels differ from those of an exported model's preprocessing.
         invert_white_is_zero: Whether a TIFF of more than 8 bits in which 0 is white is inverted.
+        legacy_reading: Whether files are labelled and grouped as for run formats 1 to 3, so that
+            such a run gets the splits that it was trained on.
     """
 
     shape: tuple[int, int, int]
@@ -198,6 +200,7 @@ class DecodeConfig:
     resize: str = "crop"
     jpeg_draft: bool = False
     invert_white_is_zero: bool = True
+    legacy_reading: bool = False
 
     def __post_init__(self) -> None:
         if self.resize not in RESIZE_MODES:

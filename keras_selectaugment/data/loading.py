@@ -123,6 +123,8 @@ def _decode_listing(
             f"{cache.uncached_count:,} images are decoded again in every epoch, which the "
             "estimated time omits. To cache them, set TMPDIR to a disk with more free space."
         )
+    if config.legacy_reading:
+        signatures = signatures[:, : duplicates.UPRIGHT_SIGNATURE_SIZE]
     samples = Split(items, labels.astype("int32"), config, names, digests, signatures)
     samples = _assign_groups(samples.take(is_readable), group_names[is_readable], source)
     return samples, split_names[is_readable]

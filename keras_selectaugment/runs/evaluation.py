@@ -17,6 +17,10 @@ from keras_selectaugment.runs.directory.run import Run
 from keras_selectaugment.runs.prediction import predict_logits
 
 MAX_MISCLASSIFICATIONS = 24
+_LINEAR_HEAD_MESSAGE = (
+    "The model is the linear head: the unchanged pretrained network, with a last layer fitted by "
+    "logistic regression on images without augmentation."
+)
 _KEPT_MESSAGES = {
     "probe": "Fine-tuning did not beat the linear head on the validation images, so the model "
     "is the linear head.",
@@ -120,7 +124,15 @@ def build_report(
         )
         for index, pixels in zip(indices, split.take(indices).arrays()[0], strict=True)
     ]
-    selector_report = model.report(class_names) if settings.selector == "adaptive" else None
+    history = run.history[: run.model_epochs]  # Later epochs trained a model that was discarded.
+    selector_report, augmentation = None, _LINEAR_HEAD_MESSAGE
+    if history:
+        selector_report = model.report(class_names) if settings.selector == "adaptive" else None
+        ratio = np.mean([logs["augment_ratio"] for logs in history])
+        augmentation = (
+            f"The selector {settings.selector!r} gave {ratio:.0%} of the training images the "
+            f"augmentation {settings.augmentation!r}."
+        )
     network = settings.pretrained or settings.network
     return RunReport(
         title=f"{network} in {normalize_name(run.path.resolve().name)}",
@@ -133,11 +145,8 @@ def build_report(
         scores=scores,
         class_names=class_names,
         misclassifications=misclassifications,
-        curves=plot_curves(run.history),
-        augmentation=(
-            f"The selector {settings.selector!r} gave {run.result['augment_ratio']:.0%} of the "
-            f"training images the augmentation {settings.augmentation!r}."
-        ),
+        curves=plot_curves(history) if history else None,
+        augmentation=augmentation,
         selector_report=selector_report,
         operations=selector_report.plot(split.sample(4).arrays()[0]) if selector_report else None,
     )

@@ -143,6 +143,8 @@ def _finish_run(
         "test_rows": len(scores.labels),
         "epochs": len(history),
     }
+    if record.get("kept") in ("probe", "earlier"):
+        result["model_epochs"] = run.model_epochs if record["kept"] == "earlier" else 0
     if data.num_classes > 100:
         result["test_top_5_accuracy"] = float(scores.in_top_5.mean())
     run.save_result(result | record, None if record.get("kept") == "earlier" else model)

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from keras_selectaugment.runs.recipes import resolve_settings
 from keras_selectaugment.runs.settings import RATIO_POOL_SELECTORS
 
 Log = Callable[[str], object]
+
+_AUDIT_PAGE = "audit.html"
 
 
 def _write_audit(run: Run, data: Data, log: Log) -> None:
@@ -48,7 +51,7 @@ def _write_outputs(run: Run, model: keras.Model, data: Data, log: Log) -> None:
     plots |= figures.plot_selections(run, data)
     for line in figures.save_figures(plots.items(), run.path / "figures"):
         log(line)
-    if not (run.path / "audit.html").exists():
+    if not (run.path / _AUDIT_PAGE).exists():
         _write_audit(run, data, log)
 
 
@@ -60,6 +63,8 @@ def write_report(
     report = evaluation.build_report(
         run, model, data.test, leak_mask, data.describe(), scores=test_scores
     )
+    if (run.path / _AUDIT_PAGE).exists():
+        report = replace(report, audit_url=_AUDIT_PAGE)
     return report, evaluation.save_report(report, run.report_path)
 
 

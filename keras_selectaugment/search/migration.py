@@ -16,11 +16,12 @@ from keras_selectaugment.data import Data
 from keras_selectaugment.search.child.dataset import build_fixed_order, split_dataset
 from keras_selectaugment.search.settings import Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA_KEY = "keras_selectaugment"
 
 # The fields of `DecodeConfig` that reproduce the pixels of each earlier format.
-_FORMAT_2_DECODING: dict[str, Any] = {
+_FORMAT_3_DECODING: dict[str, Any] = {"legacy_reading": True}
+_FORMAT_2_DECODING = _FORMAT_3_DECODING | {
     "resize": "crop",
     "jpeg_draft": True,
     "invert_white_is_zero": False,
@@ -28,6 +29,7 @@ _FORMAT_2_DECODING: dict[str, Any] = {
 _DECODING_BY_FORMAT = {
     1: _FORMAT_2_DECODING | {"integers": (0, 65535), "floats": (0, 1), "light_on_black": False},
     2: _FORMAT_2_DECODING,
+    3: _FORMAT_3_DECODING,
 }
 
 
@@ -53,10 +55,10 @@ def load_study_data(study: Study | None, load_data: Callable[..., Data]) -> Data
     if metadata.get("format") not in _DECODING_BY_FORMAT:
         return load_data()
     # A study stores no `DecodeConfig`, so a first pass infers the shape and the value ranges.
-    # Earlier formats split the samples without regard to groups.
+    # Formats 1 and 2 split the samples without regard to groups.
     inferred_config = load_data(keep_groups=False).decode_config
     decode_config = replace(inferred_config, **_DECODING_BY_FORMAT[metadata["format"]])
-    return load_data(keep_groups=False, decode_config=decode_config)
+    return load_data(keep_groups=metadata["format"] > 2, decode_config=decode_config)
 
 
 def migrate_study(study: Study, x: np.ndarray, y: np.ndarray, settings: Settings) -> None:

@@ -2,10 +2,10 @@ import io
 
 import numpy as np
 import pytest
-from data.inputs import make_scene
-from PIL import Image, ImageEnhance
+from data.inputs import make_scene, write_file, write_npz
+from PIL import Image, ImageEnhance, ImageOps
 
-from keras_selectaugment.data import duplicates
+from keras_selectaugment.data import DecodeConfig, duplicates, load_data
 from keras_selectaugment.data.duplicates import cluster_near_duplicates, compute_signature
 
 
@@ -32,6 +32,11 @@ def cluster_images(images, labels=None):
         lambda image: image.resize((40, 40)),
         lambda image: ImageEnhance.Brightness(image).enhance(1.25),
         lambda image: image.crop((2, 1, 95, 94)),
+        *(lambda image, method=method: image.transpose(method) for method in Image.Transpose),
+        lambda image: image.rotate(17, Image.Resampling.BILINEAR),
+        lambda image: ImageOps.mirror(
+            image.rotate(-130, Image.Resampling.BILINEAR, fillcolor="white")
+        ),
     ],
 )
 def test_variant_is_clustered_with_its_original_only(transform):
@@ -42,7 +47,7 @@ def test_variant_is_clustered_with_its_original_only(transform):
 
 
 def test_search_finds_pairs_across_the_leaves_of_its_trees(monkeypatch):
-    monkeypatch.setattr(duplicates, "_LEAF_SIZE", 32)
+    monkeypatch.setattr(duplicates.clusters, "_LEAF_SIZE", 32)
     originals = [make_scene(seed) for seed in range(300)]
     signatures = np.array([compute_signature(image) for image in originals])
     queries = np.array(
@@ -83,3 +88,38 @@ def test_uniform_images_match_only_equal_ones():
     clusters, _ = cluster_images([Image.new("L", (9, 9), value) for value in (0, 90, 200, 90)])
     assert len(set(clusters)) == 3
     assert clusters[1] == clusters[3]
+
+
+def test_mirrored_views_that_differ_only_in_a_corner_are_distinct():
+    views = [make_scene(0, 96) for _ in range(20)]
+    for seed, view in enumerate(views, 1):
+        view.paste(make_scene(seed, 16).point(lambda value: 255 * (value > 90)))
+    others = [make_scene(seed, 96) for seed in range(50, 90)]
+    clusters, _ = cluster_images([views[0], ImageOps.mirror(views[1]), *others])
+    assert len(set(clusters)) == 42
+
+
+@pytest.mark.parametrize("angles", [[0, 90], range(0, 360, 25)])
+def test_augmented_copies_stay_in_one_split_unless_the_run_is_stored(angles, tmp_path):
+    for seed in range(24):
+        image = make_scene(seed).resize((80, 60))
+        for index, angle in enumerate(angles):
+            copy = image.rotate(angle, Image.Resampling.BILINEAR, expand=angle == 90)
+            write_file(
+                tmp_path / f"{seed % 2}/{seed}_{angle}.jpg",
+                ImageOps.mirror(copy) if index % 2 else copy,
+            )
+
+    def count_scenes(data):
+        return sum(len({name.split("_")[0] for name in s.names}) for s in data.splits.values())
+
+    assert count_scenes(load_data(tmp_path)) == 24
+    config = DecodeConfig((8, 8, 3), legacy_reading=True)
+    assert count_scenes(load_data(tmp_path, decode_config=config)) > 24
+
+
+def test_channels_with_a_constant_mean_are_distinct_images(tmp_path):
+    gray = np.array([make_scene(seed).convert("L") for seed in range(50)])
+    gray[1] = gray[0] + 9
+    data = load_data(write_npz(tmp_path, np.stack([gray, 255 - gray], axis=-1)))
+    assert len({group for split in data.splits.values() for group in split.groups}) == 49

@@ -12,6 +12,7 @@ from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.runs import Run
 from keras_selectaugment.runs.execution import get_baseline_settings, train_model
 from keras_selectaugment.runs.linear_head import fit_linear_head
+from keras_selectaugment.runs.pipeline import write_report
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.settings import Settings
 
@@ -89,6 +90,7 @@ def test_added_epochs_replace_the_model_only_if_it_improves(finished_run, monkey
     assert corrupt.step_count == 3  # The added epoch has a schedule of its own.
     assert (run.result["kept"], run.result["test_accuracy"]) == ("earlier", 1)
     assert (run.is_finished, run.model_path.read_bytes()) == (True, second_model)
+    assert run.model_epochs == 13
 
 
 def test_linear_head_is_kept_and_calibrated_if_fine_tuning_is_worse(settings, tmp_path):
@@ -100,6 +102,11 @@ def test_linear_head_is_kept_and_calibrated_if_fine_tuning_is_worse(settings, tm
     np.testing.assert_array_equal(probabilities.argmax(axis=1), labels)
     target = (len(labels) + 1) / (len(labels) + 2)
     assert probabilities.max(axis=1).mean() == pytest.approx(target, abs=0.03)
+
+    (run.path / "audit.html").touch()
+    page = write_report(run, run.load_model(), load_run_data(settings))[1].read_text()
+    assert "The model is the linear head" in page and 'href="audit.html"' in page
+    assert "Learning curves" not in page and "The selector" not in page
 
 
 def test_full_disk_loses_no_training(finished_run, monkeypatch):

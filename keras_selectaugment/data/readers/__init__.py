@@ -27,7 +27,7 @@ def _call_reader(
     if path.suffix == ".parquet" or (path.is_dir() and not (path / "features.json").exists()):
         from keras_selectaugment.data.readers.directory import read_directory
 
-        return read_directory(path, layout)
+        return read_directory(path, layout, bool(decode_config and decode_config.legacy_reading))
     if options := [f"--{name.replace('_', '-')}" for name, value in vars(layout).items() if value]:
         raise ValueError(f"{', '.join(options)} needs a directory of images. Received: {source}")
     if path.is_file():

@@ -66,11 +66,7 @@ def clean_labels(cells: list[str], notes: list[str]) -> list[str]:
             notes.append(f"The label {label!r} ({count:,} images) is read as {usual!r}.")
             label = usual
         labels[cell] = label
-    classes = set(labels.values()) - {""}
-    are_numbers = all(re.fullmatch(r"[-\d.,e]+", name) for name in classes)
-    if are_numbers and len(classes) > max(10, len(cells) / 2) and set("".join(classes)) & set(".,"):
-        raise ValueError("The labels must be classes, not measurements.")
-    _check_single_label(classes)
+    _check_single_label(set(labels.values()) - {""})
     return [labels[cell] for cell in cells]
 
 

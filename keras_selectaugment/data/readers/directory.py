@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from keras_selectaugment.data import file_listing
-from keras_selectaugment.data.readers import class_directories, parquet
+from keras_selectaugment.data.readers import class_directories, other_tasks, parquet
 from keras_selectaugment.data.readers.classes import clean_labels, encode_labels
 from keras_selectaugment.data.readers.exports import read_table
 from keras_selectaugment.data.readers.image_index import ImageIndex
@@ -29,6 +29,7 @@ from keras_selectaugment.data.sources import (
 )
 
 _MAX_TABLES_PER_DIRECTORY = 10  # More are sidecar files, one for each image.
+_SHARD_SUFFIX = re.compile(r"[-_]\d+-of-\d+$")  # as in data-00001-of-00003
 
 
 def _select_given_tables(labels: Path, paths: list[Path], index: ImageIndex) -> list[Path]:
@@ -60,18 +61,25 @@ def _read_tables(
         if (path.suffix.lower() in TABLE_SUFFIXES or path.name == "annotations.xml")
         and "submission" not in path.stem.lower()
     ]
-    counts = Counter((path.parent, path.suffix) for path in paths)
+    counts = Counter((p.parent, p.suffix) for p in paths if not _SHARD_SUFFIX.search(p.stem))
     paths = [p for p in paths if counts[p.parent, p.suffix] <= _MAX_TABLES_PER_DIRECTORY]
+    given_paths = []
     if layout.labels:
-        paths = _select_given_tables(Path(layout.labels).expanduser(), paths, index)
+        given_paths = _select_given_tables(Path(layout.labels).expanduser(), paths, index)
+        paths = given_paths + [p for p in paths if p not in given_paths and not index.is_legacy]
     tables, errors = [], {}
     for path in paths:
         try:
-            tables.append(read_table(path, index, layout.file_column))
+            table = read_table(path, index, layout)
         except ValueError as error:
-            if layout.labels and path == paths[0]:
+            if path in given_paths[:1]:
                 raise
-            errors[path] = error
+            if path in given_paths or not layout.labels:
+                errors[path] = error
+            continue
+        # Beside `--labels`, another table can only add groups.
+        if path in given_paths or not layout.labels or table.has_only_groups():
+            tables.append(table)
     return tables, errors
 
 
@@ -90,7 +98,7 @@ def _read_table_samples(
     split_column = table.find_split_column()
     if split_column and split_column not in label_columns:
         splits = table.read_splits(split_column, labels.ne("") | (not has_labels))
-    groups, group_columns = table.read_groups(layout.group_column, label_columns)
+    groups, group_columns = table.read_groups(label_columns)
     images = index.match_lines(table.path, table.cells[table.file_column], labels, splits)
     if len(missing := table.cells[table.file_column][[image is None for image in images]]):
         names = format_truncated_list(name[:200] for name in missing)
@@ -166,13 +174,17 @@ def _complete_table_samples(
 
 
 def _select_label_tables(tables: list[LabelTable], layout: DirectoryLayout) -> list[LabelTable]:
-    """Return the tables with labels: one, or one for each split or directory."""
+    """Return the tables with labels: one, its shards, or one for each split or directory."""
     column = (layout.label_column or "").split(",")[0]
     tables = (
         [table for table in tables if {column, layout.label_column} & set(table.cells)]
         or [table for table in tables if table.find_named_label_columns()]
         or [table for table in tables if table.find_label_candidates()]
     )
+    if all(t.format_name == "Vertex AI" and t.path.suffix == ".jsonl" for t in tables) or (
+        all(_SHARD_SUFFIX.search(table.path.stem) for table in tables)
+    ):
+        return tables
     keys = {(t.path.parent, infer_split(t.path.stem) and t.path.stem) for t in tables}
     have_splits = all(infer_split(table.path.stem) for table in tables)
     if len(keys) < len(tables) or (len({key[0] for key in keys}) < len(tables) and not have_splits):
@@ -243,19 +255,61 @@ def _apply_tables(
 
     has_split_tables = len({infer_split(table.path.stem) for table in tables} - {None}) > 1
     metadata_tables = [
-        table
-        for table in tables
-        if has_split_tables
-        or table.find_split_column()
-        or table.find_group_columns(layout.group_column)
+        t for t in tables if has_split_tables or t.find_split_column() or t.find_group_columns()
     ]
     if metadata_tables:
         table_samples, columns = _join_tables(metadata_tables, index, layout, False, notes)
         samples = _merge_metadata(samples, table_samples)
         description += f" and {columns}" * (metadata_tables != label_tables)
-    elif layout.group_column not in (None, "none"):
-        raise ValueError(f"--group-column needs a table that names the images in {index.root}.")
     return list(dict.fromkeys(samples)), description
+
+
+def _check_group_column(tables: list[LabelTable], name: str | None, root: Path) -> None:
+    if name not in (None, "none") and not any(name in table.cells for table in tables):
+        if not tables:
+            raise ValueError(f"--group-column needs a table that names the images in {root}.")
+        tables[0].check_column(name, "--group-column")
+
+
+def _read_labelled_tables(
+    label_tables: list[LabelTable],
+    tables: list[LabelTable],
+    index: ImageIndex,
+    layout: DirectoryLayout,
+    notes: list[str],
+) -> tuple[list[Sample], str]:
+    """Return the samples of `label_tables` with the groups in the other `tables`, described."""
+    samples, description = _join_tables(label_tables, index, layout, True, notes)
+    if not (samples := _complete_table_samples(samples, index, notes)):
+        raise ValueError(f"Every label is empty in {description}.")
+    group_tables = [t for t in tables if t not in label_tables and t.find_group_columns()]
+    if group_tables and not index.is_legacy:
+        lines, columns = _join_tables(group_tables, index, layout, False, notes)
+        groups = {line.image: line.group for line in lines}
+        samples = [s._replace(group=s.group or groups.get(s.image, "")) for s in samples]
+        description += f" and {columns}"
+    samples = class_directories.group_by_parent_directory(samples, layout.group_by_directory)
+    return samples, description
+
+
+def _explain_missing_classes(root: Path, tables: list[LabelTable], other_files: list[Path]) -> str:
+    """Return why the files under `root` have no classes, or "" if they do not show it."""
+    if annotations := other_tasks.find_annotations(other_files):
+        return (
+            f"{root} holds {annotations}, and the command trains only classifiers. Export one "
+            "class for each image: Folder Structure in Roboflow, or ImageNet in CVAT."
+        )
+    if any(path.name == "synsets.txt" for path in other_files):
+        return (
+            f"{root} is CVAT's ImageNet export without its images. Export it with Save images on."
+        )
+    if tables:
+        advice = "".join(
+            f" Its column {name!r} holds groups; if they are classes, give --label-column {name}."
+            for name in tables[0].find_group_columns()[:1]
+        )
+        return f"{tables[0].path} names the images, but has no column of labels.{advice}"
+    return ""
 
 
 def _read_samples(
@@ -263,37 +317,46 @@ def _read_samples(
 ) -> tuple[list[Sample], str, bool]:
     """Return the samples, a description, and whether the class names are from tables."""
     tables, errors = _read_tables(index, other_files, layout)
-    samples, directory_notes = list[Sample](), list[str]()
-    if not (layout.labels or layout.label_column):
+    _check_group_column(tables, layout.group_column, index.root)
+    samples, directory_notes, directory_error = list[Sample](), list[str](), None
+    has_label_option = layout.label_column or (
+        layout.labels and _select_label_tables(tables, layout)
+    )
+    if not has_label_option:
         try:
+            if not (layout.class_level or index.is_legacy):
+                other_tasks.check_no_masks(index.root, index.images)
             samples = class_directories.read_class_directories(
                 index.root, index.images, other_files, layout, directory_notes
             )
-        except ValueError:
-            if layout.class_level or not tables:
-                raise
-    class_count = len({sample.label for sample in samples})
-    uses_tables = class_count < 2 and bool(layout.labels or not layout.class_level)
-    for path, error in errors.items():
-        is_unrelated = isinstance(error, UnrelatedTableError)
+        except ValueError as error:  # A table may still give the labels.
+            directory_error = error
+    has_classes = len({sample.label for sample in samples}) > 1
+    uses_tables = not has_classes and bool(layout.labels or not layout.class_level)
+    for path, table_error in errors.items():
+        is_unrelated = isinstance(table_error, UnrelatedTableError)
         if uses_tables and tables and not is_unrelated and index.infer_table_split(path):
-            raise error  # Skipping it would lose a split.
+            raise table_error  # Skipping it would lose a split.
         if not is_unrelated or (uses_tables and not tables):
-            notes.append(str(error))
+            notes.append(str(table_error))
     if uses_tables and (label_tables := _select_label_tables(tables, layout)):
-        samples, description = _join_tables(label_tables, index, layout, True, notes)
-        if not (samples := _complete_table_samples(samples, index, notes)):
-            raise ValueError(f"Every label is empty in {description}.")
-        samples = class_directories.group_by_parent_directory(samples, layout.group_by_directory)
-        return samples, description, True
-    if uses_tables and tables and not samples:
-        raise ValueError(f"{tables[0].path} names the images, but has no column of labels.")
+        return *_read_labelled_tables(label_tables, tables, index, layout, notes), True
+    unlabelled_tables = tables if uses_tables and not directory_error else []
+    if has_classes:
+        if annotations := other_tasks.find_annotations(other_files):
+            notes.append(f"The classes are the directories, and not those of the {annotations}.")
+    elif explanation := _explain_missing_classes(index.root, unlabelled_tables, other_files):
+        if not samples:
+            raise ValueError(explanation)
+        notes.append(explanation)  # One class suffices for `evaluate`.
+    if directory_error:
+        raise directory_error
     notes += directory_notes
     return *_apply_tables(samples, tables, index, layout, notes), False
 
 
-def read_directory(root: Path, layout: DirectoryLayout) -> Source:
-    """Read the directory `root`, or a single Parquet file."""
+def read_directory(root: Path, layout: DirectoryLayout, is_legacy: bool = False) -> Source:
+    """Read the directory `root`, or a single Parquet file. See `DecodeConfig.legacy_reading`."""
     root, files = (root.parent, [root]) if root.is_file() else (root, file_listing.list_files(root))
     # This order does not depend on the file system, on Unicode normalization or on case.
     files = sorted(files, key=lambda path: (normalize_name(path).casefold(), path))
@@ -303,11 +366,11 @@ def read_directory(root: Path, layout: DirectoryLayout) -> Source:
     other_files = sorted(set(files) - set(images))
     shards = [path for path in other_files if path.suffix == ".parquet"]
     if not layout.labels and (shards := list(filter(parquet.find_image_columns, shards))):
-        return parquet.read_parquet_images(root, shards, layout)
+        return parquet.read_parquet_images(root, shards, layout, is_legacy)
 
     notes: list[str] = []
     samples, description, from_table = _read_samples(
-        ImageIndex(root, images), other_files, layout, notes
+        ImageIndex(root, images, is_legacy), other_files, layout, notes
     )
     samples = [sample for sample in samples if sample.split != "unlabelled"]
     if not samples:

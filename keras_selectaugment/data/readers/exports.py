@@ -12,6 +12,7 @@ from keras_selectaugment.data.readers.plain_table import (
     UnrelatedTableError,
     apply_header,
 )
+from keras_selectaugment.data.sources import DirectoryLayout
 
 type Record = dict[str, Any]
 
@@ -140,8 +141,9 @@ def _select_reader(path: Path, index: ImageIndex) -> LabelTable:
     return _read_named_columns(path, apply_header(cells, index, path))
 
 
-def read_table(path: Path, index: ImageIndex, file_column: str | None) -> LabelTable:
+def read_table(path: Path, index: ImageIndex, layout: DirectoryLayout) -> LabelTable:
     """Read the label file `path` in its format, and find its column of file names."""
     table = _select_reader(path, index)
-    table.select_file_column(index, file_column)
+    table.group_column, table.is_legacy = layout.group_column, index.is_legacy
+    table.select_file_column(index, layout.file_column)
     return table

@@ -15,6 +15,8 @@ from keras_selectaugment.data.file_listing import IMAGE_SUFFIXES
 from keras_selectaugment.data.readers.split_names import infer_split
 from keras_selectaugment.data.sources import format_truncated_list, normalize_name
 
+_UPLOAD_PREFIX = re.compile(r"(^|upload/\d+/)[0-9a-f]{8}-")  # Label Studio adds it to a name.
+
 
 def strip_image_suffix(name: str) -> str:
     stem, suffix = posixpath.splitext(name)
@@ -38,7 +40,7 @@ def _iterate_paths(cell: str) -> Iterator[str]:
     path = re.sub(r"^.*/local-files/\?d=", "", path)  # Label Studio's local storage
     path = normalize_name(unquote(path.partition("?")[0]))  # a signed URL
     yield path
-    yield re.sub(r"(^|upload/\d+/)[0-9a-f]{8}-", "", path)  # Label Studio's upload prefix
+    yield _UPLOAD_PREFIX.sub("", path)
 
 
 def has_image_suffix(cell: str) -> bool:
@@ -46,10 +48,14 @@ def has_image_suffix(cell: str) -> bool:
 
 
 class ImageIndex:
-    """The images under `root`, indexed by every trailing part of their paths."""
+    """The images under `root`, indexed by every trailing part of their paths.
 
-    def __init__(self, root: Path, images: list[Path]) -> None:
+    `is_legacy` is `DecodeConfig.legacy_reading`.
+    """
+
+    def __init__(self, root: Path, images: list[Path], is_legacy: bool = False) -> None:
         self.root = root
+        self.is_legacy = is_legacy
         self.images = images
         parents = {image.parent for image in images}
         self._directory_names = {
@@ -70,6 +76,15 @@ class ImageIndex:
                     index[key].append(image)
         return indices
 
+    @cached_property
+    def _upload_names(self) -> dict[str, list[Path]]:
+        """The images by the name that Django, and so Label Studio, gives them in an upload."""
+        images = defaultdict(list)
+        for image in [] if self.is_legacy else self.images:
+            name = normalize_name(image.name).strip().replace(" ", "_")
+            images[re.sub(r"[^-\w.]", "", name)].append(image)
+        return images
+
     def find_images(
         self, cell: str, parents: Collection[Path] | None = None
     ) -> tuple[list[Path], bool]:
@@ -89,7 +104,8 @@ class ImageIndex:
                 is_last_directory = start == len(parts) - 2
                 if is_last_directory and parts[start].casefold() in self._directory_names:
                     break
-        return [], False
+        images = self._upload_names.get(parts[-1], []) if _UPLOAD_PREFIX.search(cell) else []
+        return [image for image in images if not parents or image.parent in parents], False
 
     def infer_directory_split(self, directory: Path) -> str | None:
         """Return the split that the innermost split directory of `directory` names, or None."""

@@ -1,4 +1,4 @@
-"""Hugging Face's Parquet files of encoded images, such as `data/train-00000-of-00001.parquet`."""
+"""Hugging Face's Parquet files of images or their paths, such as `train-00000-of-00001.parquet`."""
 
 import json
 from pathlib import Path
@@ -26,24 +26,39 @@ def find_image_columns(path: Path) -> list[str]:
     return [column.name for column in structs if column.type.get_field_index("bytes") >= 0]
 
 
+def _locate_image(stored_path: str, *directories: Path) -> Path:
+    """Return the file at `stored_path`, or where that is under `directories` if it has moved."""
+    parts = stored_path.replace("\\", "/").split("/")
+    # A file's name alone, without its class directory, may be that of another image.
+    tails = ["/".join(parts[start:]) for start in range(max(1, len(parts) - 1))]
+    candidates = [directory / tail for tail in tails for directory in directories]
+    return next(filter(Path.is_file, candidates), candidates[0])
+
+
 def _read_file(
-    path: Path, name: str, store: BlobStore, layout: DirectoryLayout
+    path: Path, root: Path, store: BlobStore, layout: DirectoryLayout, is_legacy: bool
 ) -> tuple[pd.DataFrame, list[str] | None]:
     """Return the samples of one file, and its class names if its labels are indices."""
     file, image_columns = pyarrow.parquet.ParquetFile(path), find_image_columns(path)
     if len(image_columns) > 1 and layout.file_column not in image_columns:
         raise ValueError(f"{path} has several images. Give --file-column, one of: {image_columns}.")
     image_column = layout.file_column if len(image_columns) > 1 else image_columns[0]
-    blobs, records = list[Blob](), []
+    name, items, records = path.relative_to(root).as_posix(), list[Blob | Path](), []
     for batch in file.iter_batches(64):
         for record in batch.to_pylist():
-            blob = (record[image_column] or {}).get("bytes") or b""
-            blobs.append(store.append_blob(f"{name}[{len(blobs)}]", blob))
+            image = record[image_column] or {}
+            if not image.get("bytes") and image.get("path"):
+                items.append(_locate_image(image["path"], path.parent, root))
+            else:
+                items.append(store.append_blob(f"{name}[{len(items)}]", image.get("bytes") or b""))
             records.append({key: record[key] for key in record if key not in image_columns})
     table = LabelTable(path, "Hugging Face", build_frame(path, records))
+    table.group_column, table.is_legacy = layout.group_column, is_legacy
+    if layout.group_column not in (None, "none"):
+        table.check_column(layout.group_column, "--group-column")
     labels, label_columns = table.read_labels(layout.label_column)
-    samples = pd.DataFrame({"item": blobs, "label": labels, "split": None}, labels.index)
-    samples["group"] = table.read_groups(layout.group_column, label_columns)[0]
+    samples = pd.DataFrame({"item": items, "label": labels, "split": None}, labels.index)
+    samples["group"] = table.read_groups(label_columns)[0]
     if split_column := table.find_split_column():
         samples["split"] = table.read_splits(split_column, labels != "")
     metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
@@ -51,14 +66,16 @@ def _read_file(
     return samples, feature.get("names")
 
 
-def read_parquet_images(root: Path, paths: list[Path], layout: DirectoryLayout) -> Source:
+def read_parquet_images(
+    root: Path, paths: list[Path], layout: DirectoryLayout, is_legacy: bool
+) -> Source:
     """Read the Parquet files `paths`, whose names relative to `root` state their splits."""
     # Parquet is read only by whole row groups, so the images are copied for random access.
     store, frames, notes = BlobStore(), [], list[str]()
     names = [path.relative_to(root).as_posix() for path in paths]
     splits, class_names = dict[str, str | None](), None
     for path, name in zip(paths, names, strict=True):
-        samples, stored_names = _read_file(path, name, store, layout)
+        samples, stored_names = _read_file(path, root, store, layout, is_legacy)
         if class_names and stored_names != class_names:
             raise ValueError(
                 f"{path} has other classes than {paths[0]}. Give one subset as --data."

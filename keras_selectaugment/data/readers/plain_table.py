@@ -9,6 +9,7 @@ import pandas as pd
 from keras_selectaugment.data.readers.class_directories import GROUP_WORDS
 from keras_selectaugment.data.readers.classes import MISSING_VALUE, UNLABELLED_NAME
 from keras_selectaugment.data.readers.image_index import ImageIndex, has_image_suffix
+from keras_selectaugment.data.readers.other_tasks import check_not_measurements
 from keras_selectaugment.data.readers.split_names import (
     describe_pooled_splits,
     infer_split,
@@ -122,6 +123,8 @@ class LabelTable:
         file_column: The name of the column of file names.
         label_columns: The column of labels, or the one-hot columns, if the format determines them.
         notes: What was skipped or pooled.
+        group_column: `--group-column`.
+        is_legacy: `DecodeConfig.legacy_reading`.
     """
 
     path: Path
@@ -130,6 +133,8 @@ class LabelTable:
     file_column: str | None = None
     label_columns: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    group_column: str | None = None
+    is_legacy: bool = False
 
     def check_column(self, name: str, option: str) -> str:
         if name not in self.cells:
@@ -215,19 +220,17 @@ class LabelTable:
         self.notes += describe_pooled_splits(splits)
         return cells.map(lambda cell: splits[cell] or "unlabelled")
 
-    def find_group_columns(self, name: str | None) -> list[str]:
+    def find_group_columns(self) -> list[str]:
         """Return the columns of groups, the one with the fewest groups first."""
-        if name:
-            return [] if name == "none" else [self.check_column(name, "--group-column")]
+        if self.group_column:
+            return [self.group_column] if self.group_column in self.cells else []
         names = [n for n in self._get_other_columns() if _matches(_GROUP_NAME, n)]
         counts = {n: self.cells[n].nunique() for n in names if n != self.find_split_column()}
         return sorted((n for n in counts if counts[n] > 1), key=counts.__getitem__)
 
-    def read_groups(
-        self, option: str | None, label_columns: list[str]
-    ) -> tuple[pd.Series, list[str]]:
-        """Return each line's group, or "", and the columns read. `option` is `--group-column`."""
-        names = [name for name in self.find_group_columns(option) if name not in label_columns]
+    def read_groups(self, label_columns: list[str]) -> tuple[pd.Series, list[str]]:
+        """Return each line's group, or "", and the columns read."""
+        names = [name for name in self.find_group_columns() if name not in label_columns]
         groups = pd.Series("", self.cells.index, object)
         for name in names:
             cells = self.cells[name].map(lambda cell: "" if MISSING_VALUE.fullmatch(cell) else cell)
@@ -246,7 +249,12 @@ class LabelTable:
             and not _is_line_counter(self.cells[name])
             and not _has_file_names(self.cells[name])
         ]
-        return [name for name in names if not _matches(_GROUP_NAME, name)] or names
+        others = [name for name in names if not _matches(_GROUP_NAME, name)]
+        return others or names if self.is_legacy else [n for n in others if n != self.group_column]
+
+    def has_only_groups(self) -> bool:
+        has_labels = self.find_named_label_columns() or self.find_label_candidates()
+        return bool(self.find_group_columns()) and not has_labels
 
     def read_labels(self, option: str | None) -> tuple[pd.Series, list[str]]:
         """Return each line's label and the columns read. `option` is `--label-column`."""
@@ -255,6 +263,8 @@ class LabelTable:
             names = [self.check_column(name.strip(), "--label-column") for name in names]
         else:
             names = self.find_named_label_columns() or self.find_label_candidates()
+        if len(names) == 1 and not self.is_legacy:
+            check_not_measurements(self.cells[names[0]], self.path)
         flags = {name: _parse_booleans(self.cells[name]) for name in names}
         cells = self.cells[names]
         if all(column is not None for column in flags.values()) and any(

@@ -9,7 +9,7 @@ from typing import Any
 from keras_selectaugment.data import Data
 from keras_selectaugment.runs.directory.file_io import explain_load_errors
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def _read_input_shape(model_path: Path) -> list[int] | None:
@@ -59,7 +59,11 @@ def migrate_settings(stored: Any, path: Path) -> dict[str, Any]:
         )
     if stored["version"] == 1:
         stored = _migrate_format_1(stored, path.parent)
-    return _migrate_format_2(stored) if stored["version"] <= 2 else stored
+    if stored["version"] <= 2:
+        stored = _migrate_format_2(stored)
+    if stored["version"] <= 3:
+        stored = stored | {"reading": stored["reading"] | {"legacy_reading": True}}
+    return stored
 
 
 def compute_fingerprint(data: Data, format_version: int) -> str:

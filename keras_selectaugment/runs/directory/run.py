@@ -148,6 +148,13 @@ class Run:
         return int(self.result.get("epochs") or self.start_epoch or self.settings.epochs)
 
     @property
+    def model_epochs(self) -> int:
+        """The number of epochs that trained the stored model: 0 for the linear head."""
+        result = self.result
+        defaults = {"probe": 0, "earlier": self.start_epoch}  # for results without the key
+        return result.get("model_epochs", defaults.get(result.get("kept", ""), self.trained_epochs))
+
+    @property
     def is_finished(self) -> bool:
         return (epochs := self.trained_epochs) > 0 and epochs == self.settings.epochs
 

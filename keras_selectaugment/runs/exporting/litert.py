@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_selectaugment.data import DecodeConfig
@@ -25,7 +26,11 @@ def write_artifact(
         [module.classify.get_concrete_function()], module
     )
     converter.optimizations = [tf.lite.Optimize.DEFAULT] if quantize else []
-    path.write_bytes(converter.convert())
+    contents = bytearray(converter.convert())
+    # The converter gives every variable axis a default size of 1. Their signature stays variable.
+    graph = schema_py_generated.Model.GetRootAs(contents).Subgraphs(0)
+    graph.Tensors(graph.Inputs(0)).ShapeAsNumpy()[1:] = config.shape
+    path.write_bytes(contents)
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("class_names.json", json.dumps(class_names))
 

@@ -5,10 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_selectaugment.data import DecodeConfig
-
-_EXIF_BYTES = 2**17
-_ORIENTATION_ENTRIES = (b"\x01\x12\x00\x03\x00\x00\x00\x01", b"\x12\x01\x03\x00\x01\x00\x00\x00")
-"""The tag, type and count of the EXIF orientation, big-endian and little-endian."""
+from keras_selectaugment.runs.exporting.image_files import decode_upright
 
 
 def _compute_resampling_matrix(source_size: Any, span: Any, length: Any, target_size: int) -> Any:
@@ -52,51 +49,11 @@ def resize_images(images: Any, config: DecodeConfig) -> Any:
     return tf.transpose(tf.reshape(x, (-1, channels, height, width)), (0, 2, 3, 1))
 
 
-def _apply_exif_orientation(image: Any, contents: Any) -> Any:
-    header = tf.io.decode_raw(contents, tf.uint8, fixed_length=_EXIF_BYTES)
-    windows = tf.signal.frame(tf.cast(tf.reshape(header, [-1]), "int32"), 10, 1)
-    entries = tf.constant([list(entry) for entry in _ORIENTATION_ENTRIES])
-    is_entry = tf.reduce_any(tf.reduce_all(windows[:, None, :8] == entries, axis=2), axis=1)
-    values = tf.boolean_mask(windows[:, 8] + windows[:, 9], is_entry)  # One of the bytes is 0.
-    orientation = tf.concat([values, [1]], axis=0)[0]
-
-    def is_one_of(*orientations: int) -> Any:
-        return tf.reduce_any(orientation == tf.constant(orientations))
-
-    image = tf.transpose(image, tf.where(is_one_of(5, 6, 7, 8), [1, 0, 2], [0, 1, 2]))
-    flipped_axes = tf.where([is_one_of(3, 4, 7, 8), is_one_of(2, 3, 6, 7)])[:, 0]
-    return tf.reverse(image, flipped_axes)
-
-
-def _decode_pixels(contents: Any, config: DecodeConfig) -> Any:
-    """Return float32 pixels in 0-255 with 1 to 4 channels, of which an even one is alpha."""
-
-    def decode_16_bit_png() -> Any:
-        values = tf.cast(tf.io.decode_png(contents, dtype=tf.uint16), "float32")
-        black, white = config.integers or (0, 65535)
-        scaled = tf.clip_by_value((values - black) * (255 / (white - black)), 0.0, 255.0)
-        channel_count = tf.shape(values)[2]
-        is_alpha = (channel_count % 2 == 0) & (tf.range(channel_count) == channel_count - 1)
-        return tf.round(tf.where(is_alpha, values / 257, scaled))
-
-    def decode_jpeg() -> Any:
-        return tf.cast(tf.io.decode_jpeg(contents, 3, dct_method="INTEGER_ACCURATE"), "float32")
-
-    def decode_other() -> Any:
-        return tf.cast(tf.io.decode_image(contents, expand_animations=False), "float32")
-
-    header = tf.reshape(tf.io.decode_raw(contents, tf.uint8, fixed_length=25), [25])
-    is_16_bit_png = (tf.strings.substr(contents, 1, 3) == "PNG") & (header[24] == 16)
-    cases = [(tf.io.is_jpeg(contents), decode_jpeg), (is_16_bit_png, decode_16_bit_png)]
-    return tf.ensure_shape(tf.case(cases, decode_other), (None, None, None))
-
-
 def decode_file(contents: Any, config: DecodeConfig) -> Any:
     """Return the bytes of a JPEG, PNG, BMP or GIF file as float32 pixels of `config.shape`."""
-    pixels = _apply_exif_orientation(_decode_pixels(contents, config), contents)
-    channel_count = tf.shape(pixels)[2]
-    rgb = tf.gather(pixels, tf.where(channel_count < 3, [0, 0, 0], [0, 1, 2]), axis=2)
-    alpha = tf.where(channel_count % 2 == 0, pixels[..., -1:] / 255, 1.0)
+    pixels = decode_upright(contents, config.integers or (0, 65535))
+    rgb = tf.ensure_shape(pixels[..., :3], (None, None, 3))
+    alpha = tf.where(tf.shape(pixels)[2] == 4, pixels[..., -1:] / 255, 1.0)
 
     def compute_luminance(colors: Any) -> Any:
         return tf.reduce_sum(colors * [0.299, 0.587, 0.114], axis=2, keepdims=True)

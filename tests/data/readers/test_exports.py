@@ -198,3 +198,39 @@ def test_unsupported_export_raises_with_its_format(name, content, message, tmp_p
     write_lines(tmp_path / name, content)
     with pytest.raises(ValueError, match=message):
         load_data(tmp_path)
+
+
+def test_label_studio_upload_names_lack_punctuation(tmp_path):
+    lines = []
+    for index in range(30):
+        label = write_colored_image(tmp_path / f"œuf & egg ({index}).jpg", index)
+        lines.append(f"{index},1,{label},{index},/data/upload/1/0a1b2c3d-œuf__egg_{index}.jpg,2.5")
+    write_lines(tmp_path / "export.csv", LABEL_STUDIO_HEADER, *lines)
+    assert sum(check_colors(load_data(tmp_path))) == 30
+
+
+@pytest.mark.parametrize("prefix", ["{root}/photos/", "photos/", "C:\\moved\\photos\\"])
+def test_parquet_file_without_bytes_is_read_from_its_paths(prefix, tmp_path):
+    records = []
+    for index in range(30):
+        name = f"{index % 3}/{index // 3}.png"
+        label = write_colored_image(tmp_path / "photos" / name, index)
+        image = {"bytes": None, "path": prefix.format(root=tmp_path) + name}
+        records.append({"image": image, "label": label})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "data.parquet")
+    assert sum(check_colors(load_data(tmp_path / "data.parquet"))) == 30
+    (tmp_path / "photos/0/0.png").unlink()
+    with pytest.raises(ValueError, match=r"0/0\.png: No such file"):
+        load_data(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "count"), [("data-{:05}-of-00012", 12), ("part{}", 3)])
+def test_every_file_of_a_vertex_export_is_read(name, count, tmp_path):
+    lines = []
+    for index in range(36):
+        annotation = {"displayName": write_colored_image(tmp_path / f"images/{index}.png", index)}
+        uri = f"gs://bucket/images/{index}.png"
+        lines.append(json.dumps({"imageGcsUri": uri, "classificationAnnotation": annotation}))
+    for index in range(count):
+        write_lines(tmp_path / f"export/{name.format(index)}.jsonl", *lines[index::count])
+    assert sum(check_colors(load_data(tmp_path))) == 36

@@ -31,6 +31,18 @@ def run_litert(path, images):
 
     with zipfile.ZipFile(path) as archive:
         class_names = json.loads(archive.read("class_names.json"))
+    interpreter = Interpreter(str(path))
+    (input_details,), (output_details,) = (
+        interpreter.get_input_details(),
+        interpreter.get_output_details(),
+    )
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(input_details["index"], images[:1, :8, :8])  # The run's own size.
+    interpreter.invoke()
+    expected = Interpreter(str(path)).get_signature_runner()(images=images[:1, :8, :8])
+    np.testing.assert_allclose(
+        interpreter.get_tensor(output_details["index"]), expected["probabilities"], atol=1e-6
+    )
     outputs = Interpreter(str(path)).get_signature_runner()(images=images)
     return class_names, outputs["probabilities"]
 
@@ -40,6 +52,10 @@ def run_saved_model(path, images):
 
     module = tf.saved_model.load(path)
     outputs = module.classify(images)
+    encoded = module.classify(tf.io.encode_png(images))
+    np.testing.assert_allclose(encoded["probabilities"], outputs["probabilities"], atol=1e-6)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not JPEG, PNG, BMP or GIF"):
+        module.signatures["classify_encoded"](images=tf.constant([b"RIFF"]))
     return [name.decode() for name in outputs["class_names"].numpy()[0]], outputs["probabilities"]
 
 

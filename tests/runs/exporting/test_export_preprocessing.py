@@ -1,8 +1,12 @@
+import functools
+import struct
+
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from keras_selectaugment.data import DecodeConfig
 from keras_selectaugment.runs.exporting.preprocessing import decode_file, resize_images
@@ -15,8 +19,15 @@ def make_noise(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, "uint8")
 
 
+@functools.cache
+def trace_decoder(config):
+    """Return the decoder as a graph, which is how a SavedModel runs it."""
+    spec = tf.TensorSpec((), "string")
+    return tf.function(lambda contents: decode_file(contents, config), [spec], autograph=False)
+
+
 def assert_decoded_as_in_predict(path, config, tolerance=1):
-    actual = decode_file(path.read_bytes(), config).numpy()
+    actual = trace_decoder(config)(path.read_bytes()).numpy()
     np.testing.assert_allclose(actual, config.pixels(path), atol=tolerance)
 
 
@@ -59,3 +70,75 @@ def test_png_modes_give_the_pixels_of_predict(kind, channels, tmp_path):
     image.save(path := tmp_path / "image.png")
     config = DecodeConfig((8, 8, channels), integers=(0, 4095), resize="squash")
     assert_decoded_as_in_predict(path, config, tolerance=2)
+
+
+def build_exif(entry_type=3, in_thumbnail=False, value=6):
+    """Return big-endian EXIF data with an orientation."""
+    orientation = struct.pack(">HHHI", 1, 274, entry_type, 1)
+    orientation += struct.pack(
+        ">HHI" if entry_type == 3 else ">II", value, *[0] * (1 + (entry_type == 3))
+    )
+    main = struct.pack(">HHHIHHI", 1, 296, 3, 1, 2, 0, 26) if in_thumbnail else b""
+    return b"Exif\0\0MM\0*\0\0\0\x08" + main + orientation
+
+
+def build_png_text(key, text, **options):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt(key, text, **options)
+    return {"pnginfo": info}
+
+
+PIXELS = (1 + make_noise(4, 6, 3) // 2).repeat(8, 0).repeat(8, 1)
+PIXELS[:, :16] = 0
+PHOTO, CONFIG = Image.fromarray(PIXELS), DecodeConfig((10, 10, 3), resize="pad")
+XMP = '<x:xmpmeta>é<rdf:Description tiff:Orientation="8"/></x:xmpmeta>'
+DECODED_FILES = {
+    "palette.bmp": (PHOTO.quantize(20), {}),
+    "grey.bmp": (PHOTO.convert("L"), {}),
+    "24_bits.bmp": (PHOTO.resize((45, 31)), {}),
+    "opaque.gif": (PHOTO, {"comment": b"!\xf9\x04\x01" * 99}),
+    "animated.gif": (PHOTO, {"save_all": True, "append_images": [PHOTO.rotate(9)], "loop": 0}),
+    "color_key.png": (PHOTO, {"transparency": (0, 0, 0)}),
+    "grey_key.png": (PHOTO.convert("L"), {"transparency": 0}),
+    "palette_alpha.png": (PHOTO.quantize(9), {"transparency": bytes(range(0, 225, 25))}),
+    "1_bit.png": (PHOTO.convert("1"), {}),
+    "4_bits.png": (PHOTO.quantize(9), {}),
+    "exif.png": (PHOTO, {"exif": build_exif()}),
+    "xmp.png": (PHOTO, build_png_text("XML:com.adobe.xmp", XMP)),
+    "orientation_bytes_in_text.png": (PHOTO, build_png_text("note", build_exif().decode())),
+    "thumbnail.jpg": (PHOTO, {"exif": build_exif(in_thumbnail=True)}),
+    "long.jpg": (PHOTO, {"exif": build_exif(entry_type=4)}),
+    "xmp.jpg": (PHOTO, {"xmp": XMP.encode()}),
+    "exif_and_xmp.jpg": (PHOTO, {"exif": build_exif(value=1), "xmp": XMP.encode()}),
+    "corrupt_exif.jpg": (PHOTO, {"exif": b"Exif\0\0MM\0*\xff\xff\xff\xf0"}),
+    "cmyk.jpg": (PHOTO.convert("CMYK"), {}),
+}
+REFUSED_FILES = {
+    "transparent.gif": (PHOTO, {"transparency": 0, "comment": b"a" * 600}),
+    "1_bit.bmp": (PHOTO.convert("1"), {}),
+    "1_bit_key.png": (PHOTO.convert("1"), {"transparency": 0}),
+    "compressed_xmp.png": (PHOTO, build_png_text("XML:com.adobe.xmp", XMP, zip=True)),
+    "text_orientation.jpg": (PHOTO, {"exif": build_exif(entry_type=2)}),
+    "photo.webp": (PHOTO, {"exif": build_exif()}),
+}
+
+
+@pytest.mark.parametrize("name", DECODED_FILES)
+def test_palettes_transparency_and_metadata_give_the_pixels_of_predict(name, tmp_path):
+    image, options = DECODED_FILES[name]
+    image.save(tmp_path / name, **options)
+    assert_decoded_as_in_predict(tmp_path / name, CONFIG, tolerance=2)
+
+
+@pytest.mark.parametrize("name", REFUSED_FILES)
+def test_file_that_would_give_other_pixels_raises(name, tmp_path):
+    image, options = REFUSED_FILES[name]
+    image.save(tmp_path / name, **options)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Pass its pixels to classify_uint8"):
+        trace_decoder(CONFIG)((tmp_path / name).read_bytes())
+
+
+def test_fourth_byte_of_a_bmp_pixel_is_not_alpha(tmp_path):
+    header = struct.pack("<2sIIIIiiHH24x", b"BM", 54 + 504, 0, 54, 40, 14, 9, 1, 32)
+    (path := tmp_path / "32_bits.bmp").write_bytes(header + make_noise(9, 14, 4).tobytes())
+    assert_decoded_as_in_predict(path, CONFIG, tolerance=2)

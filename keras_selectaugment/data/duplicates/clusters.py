@@ -1,22 +1,17 @@
-"""Near-duplicate search: the same picture re-encoded, resized, brightened or slightly shifted.
-
-Each image is reduced to a signature, a 32 x 32 grey thumbnail and 4 x 4 mean colours. A forest of
-random projection trees finds each signature's nearest neighbours in `O(N log N)`. A pair is then
-aligned by least squares, and is accepted if what remains is small, both in absolute terms and
-relative to the other neighbours. The relative test keeps apart images that all look alike, such as
-handwritten ones or the frames of a fixed camera.
-"""
+"""From signatures to pairs of near-duplicates, and from pairs to clusters."""
 
 import hashlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from PIL import Image
-from scipy import fft, ndimage, sparse
+from scipy import sparse
 
-_SIDE = 32
-_COLOR_SIDE = 4
-SIGNATURE_SIZE = _SIDE**2 + 3 * _COLOR_SIDE**2
+from keras_selectaugment.data.duplicates.signatures import (
+    ROTATED,
+    SIGNATURE_SIZE,
+    UPRIGHT,
+    Comparison,
+)
 
 _TREE_COUNT = 6
 _LEAF_SIZE = 1024
@@ -24,37 +19,11 @@ _NEIGHBOR_COUNT = 12
 _CHUNK_SIZE = 512
 
 # The thresholds were chosen on flower photos, MNIST, steel surfaces and simulated fixed cameras.
-_MIN_CORRELATION = 0.9  # of two descriptors
 _MAX_COLOR_DIFFERENCE = 0.1  # relative to the brightness
 _MAX_RESIDUAL = 0.35  # in standard deviations of the thumbnail
 _MAX_RESIDUAL_RATIO = 0.3  # to the median residual of either image's neighbours
 _NEGLIGIBLE_RESIDUAL = 0.1  # accepted at any ratio, so that a long burst of frames is one cluster
 _MIN_OVERSIZED_CLUSTER = 10  # distinct images
-
-
-def compute_signature(image: Image.Image | np.ndarray) -> np.ndarray:
-    """Return the uint8 signature of an 8-bit image, or of a uint8 array `(H, W, C)`."""
-    if isinstance(image, np.ndarray):
-        is_rgb = image.shape[2] == 3
-        image = Image.fromarray(image if is_rgb else image.mean(axis=2).astype("uint8"))
-    thumbnail = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
-    colors = thumbnail.reduce(_SIDE // _COLOR_SIDE).convert("RGB")
-    return np.frombuffer(thumbnail.convert("L").tobytes() + colors.tobytes(), "uint8")
-
-
-def _standardize_thumbnails(signatures: np.ndarray) -> np.ndarray:
-    """Return the smoothed thumbnails `(N, 32, 32)`, with mean 0 and standard deviation up to 1."""
-    images = signatures[:, : _SIDE**2].reshape(-1, _SIDE, _SIDE).astype("float32")
-    images = ndimage.gaussian_filter(images, (0, 1, 1), truncate=2)
-    images -= images.mean(axis=(1, 2), keepdims=True)
-    return images / np.maximum(images.std(axis=(1, 2), keepdims=True), 1)
-
-
-def _compute_descriptors(signatures: np.ndarray) -> np.ndarray:
-    """Return the 8 x 8 lowest frequencies of each thumbnail, as unit vectors."""
-    spectra = fft.dctn(_standardize_thumbnails(signatures), axes=(1, 2), norm="ortho")
-    descriptors = spectra[:, :8, :8].reshape(-1, 64)
-    return descriptors / np.maximum(np.linalg.norm(descriptors, axis=1, keepdims=True), 1)
 
 
 def _iterate_leaves(
@@ -90,38 +59,6 @@ def _find_neighbors(descriptors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return neighbors, correlations
 
 
-def _compute_residuals(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the largest difference in each pair of signatures after alignment.
-
-    The difference is regressed on the first-order effects of a shift, a zoom, a blur and a tone
-    curve. The unit is the thumbnails' standard deviation.
-    """
-    first_images, second_images = _standardize_thumbnails(first), _standardize_thumbnails(second)
-    mean = (first_images + second_images) / 2
-    center = mean[:, 2:-2, 2:-2]
-    up, down = mean[:, 1:-3, 2:-2], mean[:, 3:-1, 2:-2]
-    left, right = mean[:, 2:-2, 1:-3], mean[:, 2:-2, 3:-1]
-    y, x = np.meshgrid(*[np.linspace(-1, 1, _SIDE - 4, dtype="float32")] * 2, indexing="ij")
-    gradient_y, gradient_x = down - up, right - left
-    motion = [gradient_y, gradient_x, gradient_y * y + gradient_x * x]
-    blur = up + down + left + right - 4 * center
-    tone = [np.ones_like(center), center, center * center]
-    basis = np.stack([*motion, blur, *tone], axis=1).reshape(len(mean), 7, -1)
-    difference = (first_images - second_images)[:, 2:-2, 2:-2].reshape(len(mean), -1, 1)
-    gram = basis @ basis.transpose(0, 2, 1) + 1e-2 * np.eye(7, dtype="float32")
-    coefficients = np.linalg.solve(gram, basis @ difference)
-    return np.abs(difference - basis.transpose(0, 2, 1) @ coefficients).max(axis=(1, 2))
-
-
-def _compute_color_differences(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the RMS difference in chroma of each pair of signatures, relative to brightness."""
-    colors = np.stack([first, second])[..., _SIDE**2 :].astype("float32")
-    colors = colors.reshape(2, len(first), _COLOR_SIDE**2, 3)
-    brightness = colors.mean(axis=(2, 3), keepdims=True) + 16
-    chroma = (colors - colors.mean(axis=3, keepdims=True)) / brightness
-    return np.sqrt(np.square(chroma[0] - chroma[1]).mean(axis=(1, 2)))
-
-
 def _map_chunks(function: Callable, signatures: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """Return `function(signatures[indices[0]], ...)`, computed in chunks to bound the memory."""
     results = [
@@ -131,16 +68,18 @@ def _map_chunks(function: Callable, signatures: np.ndarray, *indices: np.ndarray
     return np.concatenate(results) if results else np.empty(0)
 
 
-def _find_pairs(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _find_pairs(signatures: np.ndarray, comparison: Comparison) -> tuple[np.ndarray, np.ndarray]:
     """Return the near-duplicate pairs `(2, P)`, and which of them pass the relative test."""
-    descriptors = _map_chunks(_compute_descriptors, signatures, np.arange(len(signatures)))
+    descriptors = _map_chunks(
+        comparison.compute_descriptors, signatures, np.arange(len(signatures))
+    )
     neighbors, correlations = _find_neighbors(descriptors)
-    is_candidate = correlations > _MIN_CORRELATION
+    is_candidate = correlations > comparison.min_correlation
     residuals = np.full(neighbors.shape, np.inf)
 
     def update_residuals(mask: np.ndarray) -> None:
         pairs = np.nonzero(mask)[0], neighbors[mask]
-        residuals[mask] = _map_chunks(_compute_residuals, signatures, *pairs)
+        residuals[mask] = _map_chunks(comparison.compute_residuals, signatures, *pairs)
 
     update_residuals(is_candidate)
     is_close = residuals < _MAX_RESIDUAL
@@ -151,7 +90,7 @@ def _find_pairs(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     reference = np.median(residuals, axis=1)[pairs].min(axis=0)
     is_distinctive = residuals[is_close] < _MAX_RESIDUAL_RATIO * reference
     is_accepted = is_distinctive | (residuals[is_close] < _NEGLIGIBLE_RESIDUAL)
-    color_differences = _map_chunks(_compute_color_differences, signatures, *pairs)
+    color_differences = _map_chunks(comparison.compute_color_differences, signatures, *pairs)
     is_accepted &= color_differences < _MAX_COLOR_DIFFERENCE
     return pairs[:, is_accepted], is_distinctive[is_accepted]
 
@@ -187,10 +126,13 @@ def cluster_near_duplicates(
 
     A cluster that contains most of a class is a fixed view, not one picture. Its pairs that fail
     the relative test are removed, then if necessary all its pairs. The mask marks its samples.
+    Signatures of `UPRIGHT_SIGNATURE_SIZE` are compared only upright.
     """
     hashes = [hashlib.sha256(signature).digest() for signature in signatures]
     _, first_indices, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-    pairs, is_distinctive = _find_pairs(signatures[first_indices])
+    comparisons = (UPRIGHT, ROTATED) if signatures.shape[1] == SIGNATURE_SIZE else (UPRIGHT,)
+    results = [_find_pairs(signatures[first_indices], comparison) for comparison in comparisons]
+    pairs, is_distinctive = map(np.hstack, zip(*results, strict=True))
     count, labels = len(first_indices), labels[first_indices]
     is_fixed_view = _build_oversized_mask(_find_components(count, pairs), labels)
     pairs = pairs[:, is_distinctive | ~is_fixed_view[pairs[0]]]
