@@ -113,6 +113,16 @@ def _run_in_loop(
 
         return run_kernel
 
+    if kernels.TORCH:  # its eager calls are slow, so each one serves all samples of a kernel
+        batch = ops.copy(images)
+        for position, indices in enumerate(plan.kernel_indices.T):
+            for index in set(indices.tolist()) - {SKIP}:
+                mask = indices == index
+                flag = is_quantized if isinstance(is_quantized, bool) else is_quantized[mask]
+                run = build_branch(plan.kernels[index], flag)
+                batch[mask] = run(batch[mask], plan.parameters[mask, position])
+        return batch
+    kernel_indices = ops.reshape(plan.kernel_indices, (-1,))
     kernel_indices = ops.reshape(plan.kernel_indices, (-1,))
     parameters = ops.reshape(plan.parameters, (-1, 6))
 
