@@ -112,15 +112,10 @@ class Arguments:
         """Return the augmentation as a function of a batch and of the selector's choice."""
         if not self.tuned:
             return Pool(members if self.selector.augments else [members[0].drop_augmentation()])
-        may_mix = {*MIXING_OPERATIONS} - self.build_action_space(task).never
+        enabled = {*self.tuned.names} - self.build_action_space(task).never
         spec = members[0].output_spec
-        return TunedPool(
-            self.tuned.extra,
-            self.tuned.mixers if may_mix else (),
-            self.tuned.value_range or spec.value_range,
-            spec.shape,
-            spec.channels_first,
-        )
+        spec = spec._replace(value_range=self.tuned.value_range or spec.value_range)
+        return TunedPool(self.tuned.extra, self.tuned.mixers, enabled, spec)
 
     def compute_fingerprint(self) -> str | None:
         """Return a key that is equal for arguments that compile to the same stages of a step.

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.augment import inputs, validation
+from keras_selectaugment.augment.adapters.chains import PixelSpec
 from keras_selectaugment.augment.adapters.resolve import resolve_layer
 from keras_selectaugment.augment.base import Augmentation, accepts_uint8, register
 from keras_selectaugment.augment.label_sources import Augmented
@@ -146,8 +147,9 @@ class Tuned(Augmentation):
             is_excluded = sampling.compute_exclusion_mask(settings.spared, classes)
         is_excluded = ops.logical_or(is_excluded, ops.logical_not(selected)[:, None])
         magnitudes = sampling.sample_magnitudes(settings, is_excluded, self.names, seed)
-        mixers, shape = self.mixers if can_mix else (), tuple(images.shape[1:])
-        pool = run_outside_trace(lambda: TunedPool(self.extra, mixers, value_range, shape, False))
+        enabled = {*self.settings} - {*(() if can_mix else MIXING_OPERATIONS)}
+        spec = PixelSpec(value_range, tuple(images.shape[1:]), False)
+        pool = run_outside_trace(lambda: TunedPool(self.extra, self.mixers, enabled, spec))
         return pool.apply(images, fold(seed, 0), selected, magnitudes, targets)
 
     def _reads_labels(self) -> bool:

@@ -9,18 +9,19 @@ from keras_selectaugment.augment.adapters.chains import PixelSpec, describe_laye
 from keras_selectaugment.augment.adapters.dry_run import build_member_chains
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.label_sources import Augmented, labels_kept, merge_batches
-from keras_selectaugment.augment.pixel_range import ValueRange, to_float32
+from keras_selectaugment.augment.pixel_range import to_float32
 from keras_selectaugment.augment.targets import NO_TARGETS, Targets, move_targets
 from keras_selectaugment.augment.tuned.operations import apply_magnitudes
 from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS, NAMES
 from keras_selectaugment.backend.batch_sizes import jit_padded
+from keras_selectaugment.backend.kernels import TORCH
 from keras_selectaugment.rng import Tensor, fold
 
 
 class TunedPool:
     """The interface of `Pool` for a `Tuned` layer. `operation` holds each sample's magnitudes.
 
-    `mixers` is empty, or the `augment_batch` of each of `MIXING_OPERATIONS`. Only the `enabled`
+    `mixers` holds the `augment_batch` of each of `MIXING_OPERATIONS`. Only the `enabled`
     built-in operations are compiled, so the magnitudes of the others must be 0.
     """
 
@@ -28,12 +29,9 @@ class TunedPool:
         self,
         extra: Sequence[keras.Layer],
         mixers: Sequence[Callable[..., Augmented]],
-        value_range: ValueRange,
-        image_shape: tuple,
-        channels_first: bool,
-        enabled: Collection[str] = NAMES,
+        enabled: Collection[str],
+        input_spec: PixelSpec,
     ) -> None:
-        input_spec = PixelSpec(value_range, image_shape, channels_first)
         chains = [build_member_chains([layer], input_spec)[0] for layer in extra]
         if stages := [stage for chain in chains for stage in chain.inference_stages]:
             raise ValueError(
@@ -47,8 +45,8 @@ class TunedPool:
                 "The `extra` layers of Tuned must not mix labels. Tuned has the operations "
                 f"{' and '.join(MIXING_OPERATIONS)} for that."
             )
-        self.mixers, self.mixes_labels = mixers, bool(mixers)
-        self.value_range, self.enabled = value_range, frozenset(enabled)
+        self.mixers, self.mixes_labels = mixers, any(n in enabled for n in MIXING_OPERATIONS)
+        self.value_range, self.enabled = input_spec.value_range, frozenset(enabled)
         self._apply_built_in_compiled = jit_padded(self._apply_built_in)
 
     def apply(
@@ -71,16 +69,18 @@ class TunedPool:
     def _apply_built_in(
         self, images: Tensor, seed: Tensor, magnitudes: Tensor, targets: Targets
     ) -> Augmented:
+        if TORCH and targets.coordinates is None and not magnitudes.any():  # eager, so it can skip
+            return labels_kept(to_float32(images), *targets)
         unmixed = apply_magnitudes(
             images, magnitudes, seed, self.value_range, targets.border, self.enabled
         )
         images = unmixed.images
         targets = move_targets(targets, unmixed.geometry or (), images)
         result = labels_kept(images, *targets)
-        for name, mix in zip(MIXING_OPERATIONS, self.mixers, strict=False):
+        for name, mix in zip(MIXING_OPERATIONS, self.mixers, strict=True):
             can_mix = targets.is_empty or (name == "cutmix" and targets.coordinates is None)
-            if can_mix and name in self.enabled:
-                sample_mask = magnitudes[:, NAMES.index(name)] > 0
+            sample_mask = magnitudes[:, NAMES.index(name)] > 0
+            if can_mix and name in self.enabled and (not TORCH or sample_mask.any()):
                 mixed = mix(images, fold(seed, 2), sample_mask, self.value_range, *targets)
                 result = merge_batches(sample_mask, mixed, result)
         return result
