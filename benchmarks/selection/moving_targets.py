@@ -4,7 +4,8 @@ python benchmarks/selection/moving_targets.py mouse.npz --flip-pairs 1 2
 python benchmarks/selection/moving_targets.py raccoons.npz
 
 The file has x_train, x_val, x_test, and their `y` in pixels: `(samples, points, 2)` or xyxy boxes.
-Each run prints one line of JSON, with the mean absolute error of a coordinate in pixels.
+The network trains at half the resolution. Each run prints one line of JSON, with the mean absolute
+error of a coordinate in the file's pixels.
 """
 
 import argparse
@@ -23,12 +24,20 @@ BATCH_SIZE = 16
 RECIPES = "none", "shift", "shift+mirror", "default"
 
 
+def halve(key, values):
+    """Return images or their coordinates at half the resolution."""
+    if key.startswith("y"):
+        return values / 2
+    count, height, width, channel_count = values.shape
+    blocks = values.reshape(count, height // 2, 2, width // 2, 2, channel_count)
+    return blocks.mean(axis=(2, 4)).round().astype("uint8")
+
+
 def build_network(image_shape, target_shape):
     side = min(image_shape[:2])
     return keras.Sequential(
         [
             keras.Input(image_shape),
-            layers.AveragePooling2D(2),
             layers.Rescaling(1 / 64, -2),
             *(layers.Conv2D(width, 3, 2, "same", activation="relu") for width in (16, 32, 32, 64)),
             layers.Flatten(),
@@ -60,7 +69,7 @@ def train_and_score(recipe, seed, data, task, args):
     result = {"recipe": recipe, "seed": seed, "cpu_seconds": round(time.process_time() - start)}
     for split in args.splits:
         errors = network.predict_on_batch(data[f"x_{split}"]) - data[f"y_{split}"]
-        result[f"{split}_error"] = round(float(np.abs(errors).mean()), 2)
+        result[f"{split}_error"] = round(2 * float(np.abs(errors).mean()), 2)
     if recipe == "default":
         report = model.report()
         result["overfitting"] = round(report.overfitting, 2)
@@ -81,7 +90,7 @@ def main():
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
-    data = dict(np.load(args.data))
+    data = {key: halve(key, values) for key, values in np.load(args.data).items()}
     if data["y_train"].ndim == 3:
         task = ksa.tasks.Keypoints(np.reshape(args.flip_pairs, (-1, 2)).tolist())
     else:
