@@ -8,14 +8,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_selectaugment.augment import (
-    coordinate_entries,
-    inputs,
-    layouts,
-    pixel_range,
-    range_check,
-)
-from keras_selectaugment.augment.coordinate_formats import BOX_FORMATS, check_flip_pairs
+from keras_selectaugment.augment import coordinate_formats as formats
+from keras_selectaugment.augment import inputs, layouts, pixel_range, range_check
 from keras_selectaugment.augment.functional.coordinates import Coordinates
 from keras_selectaugment.augment.inputs import MASKS, Entries
 from keras_selectaugment.augment.label_sources import Augmented as Augmented
@@ -59,17 +53,6 @@ class Augmentation(keras.layers.Layer):
 
     Returns:
         The structure of the input, with images in the layer's compute dtype.
-
-    Example:
-
-    ```python
-    class Invert(Augmentation):
-        def transform(self, images, seed, selected, value_range):
-            inverted = value_range[0] + value_range[1] - images
-            return labels_kept(ops.where(selected[:, None, None, None], inverted, images))
-
-    images = Invert(probability=0.5)(images)
-    ```
     """
 
     needs_value_range = True  # whether the result depends on `value_range`, which is then checked
@@ -105,9 +88,9 @@ class Augmentation(keras.layers.Layer):
         )
         self.probability = check_number("probability", probability, 0, 1)
         self.bounding_box_format = check_choice(
-            "bounding_box_format", bounding_box_format, BOX_FORMATS
+            "bounding_box_format", bounding_box_format, formats.BOX_FORMATS
         )
-        self.flip_pairs = check_flip_pairs(flip_pairs)
+        self.flip_pairs = formats.check_flip_pairs(flip_pairs)
         self.generator = keras.random.SeedGenerator(seed)
         self.range_check_state = range_check.RangeCheckState()
         # Inputs from tf.data may not be backend tensors, and labels must keep their precision.
@@ -130,17 +113,11 @@ class Augmentation(keras.layers.Layer):
             seed: int32 `(2,)`, the only source of randomness. See `rng.uniform`.
             selected: bool `(B,)`. The other samples must be returned unchanged.
             value_range: Two floats, or two tuples with a float for each channel.
-
-        Returns:
-            An `Augmented`.
         """
         raise NotImplementedError
 
     def at_inference(self, images: Tensor) -> Tensor:
-        """Return float32 `(B, H, W, C)` images as they are at inference.
-
-        Only a layer that sets `output_size` overrides this.
-        """
+        """Return float32 `(B, H, W, C)` images as they are at inference, at `output_size`."""
         return images
 
     def masks_at_inference(self, masks: Tensor) -> Tensor:
@@ -161,10 +138,7 @@ class Augmentation(keras.layers.Layer):
         coordinates: Coordinates | None = None,
         **kwargs: Any,
     ) -> Augmented:
-        """Call `transform` for a fraction `probability` of the `selected` samples.
-
-        The result has the transformed `masks` and `coordinates`.
-        """
+        """Transform a fraction `probability` of the `selected` samples, with their targets."""
         if self.probability < 1:
             is_sampled = uniform(fold(seed, -1), ops.shape(images)[:1]) < self.probability
             selected = ops.logical_and(selected, is_sampled)
@@ -204,6 +178,8 @@ class Augmentation(keras.layers.Layer):
             training = not is_in_network
 
         def process(entries: Entries) -> Entries:
+            if entries.keys() & formats.KEYS:
+                self._compute_specs(entries)  # checks their shapes
             is_stream = is_in_network or kernels.is_traced(entries["images"])
             train = functools.partial(self._run_training, is_stream)
             run = train if training else self._run_inference
@@ -230,7 +206,7 @@ class Augmentation(keras.layers.Layer):
         """Apply `fn` to the entries that the layer reads, and restore the input structure."""
         if isinstance(data, Mapping):
             entries = inputs.select_entries(data, self._reads_labels())
-            return coordinate_entries.merge_entries(data, fn(entries))
+            return formats.merge_entries(data, fn(entries))
         if isinstance(data, tuple):
             data, labels = data
         result = self._map_entries(fn, {"images": data, "labels": labels}, None)
@@ -251,26 +227,9 @@ class Augmentation(keras.layers.Layer):
     def _get_label_batch(self, entries: Entries) -> Tensor:
         return entries["labels"] if "B" in self._infer_axes(entries) else entries["labels"][None]
 
-    def _compute_coordinate_specs(self, entries: Entries) -> Entries:
-        batch_shape = tuple(entries["images"].shape[: int("B" in self._infer_axes(entries))])
-        return coordinate_entries.compute_specs(entries, batch_shape)
-
-    def _read_coordinates(self, entries: Entries, images: Tensor) -> Coordinates | None:
-        self._compute_coordinate_specs(entries)  # checks the shapes
-        return coordinate_entries.read_coordinates(entries, images, self.bounding_box_format)
-
-    def _write_coordinates(
-        self, entries: Entries, original: Coordinates | None, result: Augmented
-    ) -> Entries:
-        if original is None or result.coordinates is None:
-            return {}
-        size, options = ops.shape(result.images)[1:3], (self.bounding_box_format, self.flip_pairs)
-        return coordinate_entries.write_coordinates(
-            entries, original, result.coordinates, size, *options
-        )
-
     def _compute_specs(self, entries: Entries) -> Entries:
-        specs = self._compute_coordinate_specs(entries)
+        batch_shape = tuple(entries["images"].shape[: int("B" in self._infer_axes(entries))])
+        specs = formats.compute_specs(entries, batch_shape)
         for key in entries.keys() & {"images", MASKS}:
             sizes = dict(zip(self._infer_axes(entries, key), entries[key].shape, strict=True))
             sizes |= dict(zip("HW", self.output_size or (), strict=False))
@@ -293,15 +252,15 @@ class Augmentation(keras.layers.Layer):
             else:
                 batch = self.at_inference(ops.cast(batch, "float32"))
             result[key] = layouts.from_batch(batch, axes)
-        if entries.keys() & coordinate_entries.KEYS:
+        if entries.keys() & formats.KEYS:
             before, after = (
                 layouts.to_batch(ops.convert_to_tensor(each["images"]), self._infer_axes(entries))
                 for each in (entries, result)
             )
-            coordinates = self._read_coordinates(entries, before)
             resized = labels_kept(after, geometry=self.geometry_at_inference(before))
-            resized = self._move_targets(Targets(None, coordinates), resized)
-            result |= self._write_coordinates(entries, coordinates, resized)
+            result |= formats.transform_entries(
+                lambda each: self._move_targets(Targets(None, each), resized), entries, before, self
+            )[1]
         result["images"] = ops.cast(result["images"], self.compute_dtype)
         if self.mixes_labels and "labels" in entries:
             labels = ops.cast(self._get_label_batch(entries), "float32")
@@ -365,19 +324,18 @@ class Augmentation(keras.layers.Layer):
         if None not in counts and counts[0] != counts[1]:
             raise ValueError(f"Received {counts[0]} labels for {counts[1]} images.")
 
-        coordinates = self._read_coordinates(entries, images)
-        augmented = self.augment_batch(
+        augment = functools.partial(
+            self.augment_batch,
             images if keeps_dtype else pixel_range.to_float32(images),
             fold(ops.cast(seed, "int32"), 0),
             ops.ones(ops.shape(images)[:1], "bool"),
             value_range,
             batches.get(MASKS),
-            coordinates,
             **({} if labels is None else self._get_transform_kwargs(labels)),
         )
+        augmented, result = formats.transform_entries(augment, entries, images, self)
         batches = {"images": ops.cast(augmented.images, self.compute_dtype), MASKS: augmented.masks}
-        result = {key: layouts.from_batch(batches[key], axes[key]) for key in axes}
-        result |= self._write_coordinates(entries, coordinates, augmented)
+        result |= {key: layouts.from_batch(batches[key], axes[key]) for key in axes}
 
         checks = {}
         if self.needs_value_range and not is_uint8:

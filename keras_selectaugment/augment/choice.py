@@ -32,13 +32,6 @@ class RandomChoice(Augmentation):
         layers: A list of layers of this package, or of other subclasses of `Augmentation`.
         p: The relative frequency of each layer. Defaults to equal frequencies.
         **kwargs: See `Augmentation`. `seed` and `data_format` apply to all the layers.
-
-    Example:
-
-    ```python
-    layer = RandomChoice([MixUp(0.2, num_classes=10), CutMix()], p=[1, 3])
-    images, labels = layer(images, labels)
-    ```
     """
 
     def __init__(

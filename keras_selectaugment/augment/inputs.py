@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment import coordinate_entries
+from keras_selectaugment.augment import coordinate_formats
 from keras_selectaugment.augment.layouts import infer_axes
 from keras_selectaugment.rng import Tensor
 
@@ -45,14 +45,14 @@ def select_entries(data: Mapping[str, Any], includes_labels: bool) -> Entries:
     data = {key: value for key, value in data.items() if value is not None}
     if "images" not in data:
         raise ValueError(f'Expected the key "images". Received: keys={list(data)}')
-    data |= coordinate_entries.flatten_boxes(data)
+    data |= coordinate_formats.flatten_boxes(data)
     if len(label_shape := getattr(data.get("labels"), "shape", ())) > 2:
         raise ValueError(
             f'Labels must have rank 2 or less. Pass masks as {{"images": images, "{MASKS}": '
             f"masks}}. Received: labels.shape={tuple(label_shape)}"
         )
     entries = {}
-    for key in ("images", MASKS, *coordinate_entries.KEYS, *["labels"] * includes_labels):
+    for key in ("images", MASKS, *coordinate_formats.KEYS, *["labels"] * includes_labels):
         if (value := data.get(key)) is not None:
             is_tensor = hasattr(value, "dtype") and not hasattr(value, "to_numpy")  # not pandas
             entries[key] = value if is_tensor else np.asarray(value)

@@ -25,8 +25,8 @@ class Augmented(NamedTuple):
         shares: float32 `(B, k)` weights, which sum to 1 for each sample.
         masks: The transformed `(B, H, W, K)` segmentation masks, or None.
         coordinates: The transformed keypoints and boxes, or None.
-        geometry: How the pixels have moved, or None if that is unknown. The base class applies it
-            to masks, boxes and keypoints.
+        geometry: How the pixels have moved, which is `()` if they have not and None if that is
+            unknown. The base class applies it to masks, boxes and keypoints.
 
     Example:
 
@@ -55,23 +55,7 @@ def labels_kept(
     coordinates: Coordinates | None = None,
     geometry: Geometry | None = None,
 ) -> Augmented:
-    """Wrap the result of a `transform` that does not mix labels.
-
-    Args:
-        images: float32 `(B, H, W, C)`.
-        masks: The transformed segmentation masks, if any.
-        coordinates: The transformed keypoints and boxes, if any.
-        geometry: How the pixels have moved: `()` if they have not.
-
-    Returns:
-        An `Augmented` in which each sample is the only source of its label.
-
-    Example:
-
-    ```python
-    return labels_kept(ops.where(selected[:, None, None, None], 255 - images, images))
-    ```
-    """
+    """Return the `Augmented` of a `transform` that does not mix labels, with these fields."""
     indices = ops.arange(ops.shape(images)[0], dtype="int32")[:, None]
     shares = ops.ones_like(indices, dtype="float32")
     return Augmented(images, indices, shares, masks, coordinates, geometry)

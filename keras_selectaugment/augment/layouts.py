@@ -16,14 +16,10 @@ def infer_axes(
 ) -> str:
     """Name the axes of an image or a batch with B (batch), H, W and C (channels).
 
-    Args:
-        shape: The shape, with None for an unknown size.
-        data_format: "channels_last" or "channels_first". A rank-3 shape is then one image if its
-            channel axis has size 4 or less, or size 16 or less and differs from the middle axis;
-            otherwise it is a batch of grayscale images. With None, `shape` must be a batch's, and
-            the channel axis is whichever of axes 1 and 3 has size 4 or less.
-        default: The data format if `data_format` is None and both or neither of those axes
-            qualify. Defaults to Keras's setting.
+    A rank-3 shape is one image if its channel axis has size 4 or less, or size 16 or less and
+    differs from the middle axis; otherwise it is a batch of grayscale images. Without a
+    `data_format`, `shape` is a batch's, and its channel axis is whichever of axes 1 and 3 has size
+    4 or less. If that is ambiguous, `default` or Keras's setting decides.
     """
     if data_format is None:
         if len(shape) == 3:

@@ -91,12 +91,6 @@ class MixUp(_MixingLayer):
             labels.
         keep_larger: Whether the sample itself gets the larger of the two weights.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    images, labels = MixUp(alpha=0.2, num_classes=10)(images, class_indices)
-    ```
     """
 
     target_requirement = "a blended pixel belongs to two images. For masks, use CutMix."
@@ -133,12 +127,6 @@ class CutMix(_MixingLayer):
         num_classes: If set, a standalone layer accepts class indices and returns mixed one-hot
             labels.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    batch = CutMix(num_classes=10)({"images": images, "labels": class_indices})
-    ```
     """
 
     def mix_samples(

@@ -35,12 +35,6 @@ class RandomResizedCrop(Augmentation):
         flip: Whether to also flip half of the images horizontally, at no additional cost.
         crop_pct: The fraction of the shorter side that the center crop keeps at inference.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    images = RandomResizedCrop(224, flip=True)(images)
-    ```
     """
 
     needs_value_range = False

@@ -27,12 +27,6 @@ class Cutout(Augmentation):
         size: The side of the square in pixels. Defaults to half of the image's shorter side.
         fill: A value in the images' range, or one for each channel. Defaults to mid-gray.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    images = Cutout(size=16)(images)
-    ```
     """
 
     def __init__(self, size: int | None = None, fill: Any = None, **kwargs: Any) -> None:
@@ -65,12 +59,6 @@ class RandomErasing(Augmentation):
         ratio: The minimum and maximum ratio of its height to its width.
         fill: As for `Cutout`, or "random" for uniform noise over the value range.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    images = RandomErasing(0.25, fill="random")(images)
-    ```
     """
 
     def __init__(
@@ -117,12 +105,6 @@ class FlipCrop(Augmentation):
         fill: The padding value in the images' range, or one for each channel. Defaults to black.
             With segmentation masks, images and masks are padded by reflection instead.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    batch = FlipCrop(padding=4)({"images": images, "segmentation_masks": masks})
-    ```
     """
 
     def __init__(

@@ -8,8 +8,11 @@ from typing import Literal, NamedTuple
 
 from keras import ops
 
-from keras_selectaugment.augment.functional import coordinates as coordinate_ops
-from keras_selectaugment.augment.functional.coordinates import Coordinates
+from keras_selectaugment.augment.functional.coordinates import (
+    Coordinates,
+    compute_crop_matrix,
+    warp_coordinates,
+)
 from keras_selectaugment.augment.functional.geometry import paste_box, warp
 from keras_selectaugment.augment.functional.resampling import resize_masks
 from keras_selectaugment.backend.kernels import take
@@ -76,7 +79,10 @@ def move_targets(targets: Targets, geometry: Geometry, images: Tensor) -> Target
         if masks is not None:
             masks = _move_masks(masks, step, size, targets.border)
         if coordinates is not None:
-            coordinates = _move_coordinates(coordinates, step, size)
+            if isinstance(step, Paste):
+                raise ValueError("CutMix cannot transform boxes or keypoints of two images.")
+            matrix = step.matrix if isinstance(step, Warp) else compute_crop_matrix(step.box, size)
+            coordinates = warp_coordinates(coordinates, matrix, size)
     return Targets(masks, coordinates)
 
 
@@ -87,15 +93,3 @@ def _move_masks(masks: Tensor, step: Warp | Crop | Paste, size: tuple, border: B
         return paste_box(masks, take(masks, step.sample_indices), step.box)
     fill = ops.zeros((), masks.dtype) if border == "fill" else None
     return warp(masks, step.matrix, fill, size=size)
-
-
-def _move_coordinates(
-    coordinates: Coordinates, step: Warp | Crop | Paste, size: tuple
-) -> Coordinates:
-    if isinstance(step, Paste):
-        raise ValueError(
-            "CutMix cannot transform boxes or keypoints: a sample would have those of two images."
-        )
-    is_warp = isinstance(step, Warp)
-    matrix = step[0] if is_warp else coordinate_ops.compute_crop_matrix(step[0], size)
-    return coordinate_ops.warp_coordinates(coordinates, matrix, size)

@@ -30,12 +30,6 @@ class Boxes(PooledRegression):
 
     Args:
         format: A format of `keras.utils.bounding_boxes`, such as "xyxy" or "rel_center_xywh".
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network, task=ksa.tasks.Boxes("rel_xyxy"))
-    ```
     """
 
     format: str

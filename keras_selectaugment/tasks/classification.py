@@ -26,23 +26,39 @@ from keras_selectaugment.tasks.base import (
 MIN_LOG_PROBABILITY = -16.0
 
 
-@register
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Classification(Task):
-    """Outputs of shape `(B, classes)`, with class indices, one-hot, binary or multi-hot labels.
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network, task=ksa.tasks.Classification())
-    ```
-    """
+class LabelTask(Task):
+    """Class labels, for each image or for each pixel."""
 
     output_count: int = 1
     is_sparse: bool = False  # the labels are class indices, not one column per output
     is_independent: bool = False  # binary or multi-label: each output is a two-class problem
     from_logits: bool = False  # declared by the loss; if False, it is inferred from the outputs
     ignore_class: int | None = None  # a label that is valid although it is out of range
+
+    @property
+    def class_count(self) -> int:
+        return max(self.output_count, 2)
+
+    def check_targets(self, y: np.ndarray) -> None:
+        if self.has_custom_loss:
+            return
+        if self.is_sparse:
+            is_invalid = (y % 1 != 0) | (y < 0) | (y >= self.output_count)
+            expected = (
+                f"integers from 0 to {self.output_count - 1}, for {self.output_count} outputs"
+            )
+        else:
+            is_invalid, expected = ~((y >= 0) & (y <= 1 + 1e-3)), "values from 0 to 1"
+        invalid = y[is_invalid]
+        if (invalid := invalid[invalid != self.ignore_class]).size:
+            raise ValueError(f"The label {invalid[0]:g} is out of range. Expected {expected}.")
+
+
+@register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Classification(LabelTask):
+    """Outputs of shape `(B, classes)`, with class indices, one-hot, binary or multi-hot labels."""
 
     def resolve(self, sample: OutputSample) -> Self:
         if sample.y.ndim > 2 or len(sample.output_shape) > 1:
@@ -59,16 +75,8 @@ class Classification(Task):
         return text
 
     @property
-    def class_count(self) -> int:
-        return max(self.output_count, 2)
-
-    @property
     def is_multi_label(self) -> bool:
         return self.is_independent and self.output_count > 1
-
-    def check_targets(self, y: np.ndarray) -> None:
-        if not self.has_custom_loss:
-            check_labels(y, self.output_count if self.is_sparse else None, self.ignore_class)
 
     def encode_labels(self, y: Tensor) -> Tensor:
         """Return float32 `(batch, output_count)`. An ignored class gives all zeros."""
@@ -183,7 +191,7 @@ def compute_log_probabilities(outputs: Tensor, is_independent: bool, from_logits
 
 
 def infer_encoding(sample: OutputSample, class_axis: int) -> dict[str, Any]:
-    """Return the fields that `Classification` and `Segmentation` have in common."""
+    """Return the fields of a `LabelTask`."""
     (loss, y, outputs, _), name = sample, sample.loss_name
     output_count, column_count = count_columns(sample, class_axis)
     is_sparse = column_count == 1 and output_count > 1
@@ -222,15 +230,3 @@ def count_columns(sample: OutputSample, class_axis: int) -> list[int]:
     """Return the size of `class_axis` in the outputs and in the targets, or 1 if they lack it."""
     shapes = tuple(sample.outputs.shape), sample.y.shape
     return [int(shape[class_axis]) if len(shape) > class_axis else 1 for shape in shapes]
-
-
-def check_labels(y: np.ndarray, class_count: int | None, ignore_class: int | None) -> None:
-    """Raise `ValueError` unless `y` holds class indices or, without a `class_count`, weights."""
-    if class_count is None:
-        is_invalid, expected = ~((y >= 0) & (y <= 1 + 1e-3)), "values from 0 to 1"
-    else:
-        is_invalid = (y % 1 != 0) | (y < 0) | (y >= class_count)
-        expected = f"integers from 0 to {class_count - 1}, for {class_count} outputs"
-    invalid = y[is_invalid]
-    if (invalid := invalid[invalid != ignore_class]).size:
-        raise ValueError(f"The label {invalid[0]:g} is out of range. Expected {expected}.")

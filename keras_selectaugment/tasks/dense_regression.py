@@ -16,12 +16,6 @@ class DenseRegression(PooledRegression):
 
     They move with the image. The default selector uses only the flips and the shift: a zoom or a
     warp would change a count or a depth, and a color operation the image to be reconstructed.
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network, task=ksa.tasks.DenseRegression())
-    ```
     """
 
     def resolve(self, sample: OutputSample) -> Self:

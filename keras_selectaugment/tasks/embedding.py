@@ -20,13 +20,6 @@ class Embedding(UnmixableTask):
 
     A sample's score is the probability that another sample of its identity is nearer than four
     random samples of other identities. One whose identity is alone in its batch has no score.
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network, task=ksa.tasks.Embedding())
-    model.compile("adam", keras.losses.Circle())
-    ```
     """
 
     def resolve(self, sample: OutputSample) -> Self:

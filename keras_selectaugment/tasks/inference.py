@@ -12,7 +12,7 @@ from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.tasks import losses
 from keras_selectaugment.tasks.base import OutputSample, Task
 from keras_selectaugment.tasks.boxes import DETECTOR_MESSAGE
-from keras_selectaugment.tasks.classification import Classification, count_columns
+from keras_selectaugment.tasks.classification import Classification, LabelTask, count_columns
 from keras_selectaugment.tasks.dense_regression import DenseRegression
 from keras_selectaugment.tasks.embedding import Embedding
 from keras_selectaugment.tasks.multi_head import Head, MultiHead, get_head_entry
@@ -50,12 +50,8 @@ def infer_task(
 ) -> Task:
     """Return the task, or raise `ValueError` if `y` does not fit `outputs` or the loss.
 
-    Args:
-        model: Provides the compiled loss and the names of the outputs.
-        y: NumPy targets, for any number of samples.
-        outputs: The outputs of `model` for the first few of those samples.
-        image_size: The height and width of the images in the data.
-        declared: The user's `task`. Only the tasks of the outputs that it omits are inferred.
+    `outputs` are those of `model` for the first few samples of the NumPy targets `y`. Only the
+    tasks of the outputs that `declared` omits are inferred.
     """
     loss, names = getattr(model, "loss", None), _get_output_names(model, outputs)
     if isinstance(declared, dict) and not declared.keys() <= set(names):
@@ -174,7 +170,7 @@ def _are_labels(sample: OutputSample, class_axis: int) -> bool:
 
 def _is_unambiguous(task: Task, sample: OutputSample) -> bool:
     """Return whether the targets are plainly classes, masks or identities."""
-    if not isinstance(task, Classification | Segmentation):
+    if not isinstance(task, LabelTask):
         return isinstance(task, Embedding)
     y, void = sample.y, task.ignore_class or 0
     is_hard = task.is_sparse or bool(((y == 0) | (y == 1) | (y == void)).all())

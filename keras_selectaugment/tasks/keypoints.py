@@ -27,12 +27,6 @@ class Keypoints(PooledRegression):
         flip_pairs: Pairs of indices of points that a flip swaps, such as the two eyes.
         is_relative: Whether the points are fractions of the width and the height. Otherwise they
             are in pixels, and the center of the first pixel is `(0.5, 0.5)`.
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network, task=ksa.tasks.Keypoints(flip_pairs=[(1, 2)]))
-    ```
     """
 
     flip_pairs: Sequence[tuple[int, int]] = ()

@@ -1,10 +1,9 @@
 """Between the arrays that `fit` receives and the `Targets` that an augmentation moves.
 
 `Task.move_targets` passes each array that has a position in the image to a `Mover`. It runs twice:
-a `Collector` concatenates the arrays, and after the augmentation a `Reader` splits them again.
+a `Mover` collects the arrays, and after the augmentation a `Reader` returns their moved versions.
 """
 
-import abc
 import collections
 from typing import Literal
 
@@ -19,16 +18,18 @@ type Kind = Literal["masks", "keypoints", "boxes"]
 _AXES: dict[Kind, int] = {"masks": 3, "keypoints": 1, "boxes": 1}  # along which arrays are joined
 
 
-class Mover(abc.ABC):
-    """Returns each array as it is in `images`."""
+class Mover:
+    """Records the arrays of `images`, and returns them unchanged."""
 
     def __init__(self, images: Tensor) -> None:
         self.images = images
         _, self.height, self.width, _ = ops.shape(images)
+        self.arrays: dict[Kind, list[Tensor]] = collections.defaultdict(list)
 
-    @abc.abstractmethod
     def move(self, kind: Kind, values: Tensor) -> Tensor:
         """Move float32 `(B, H, W, K)` masks, `(B, K, 2)` keypoints or `(B, N, 4)` xyxy boxes."""
+        self.arrays[kind].append(values)
+        return values
 
     def swap_mirrored(self, values: Tensor, permutation: list[int]) -> Tensor:
         """Permute axis 1 of `(B, K, n)` values in the samples that were mirrored."""
@@ -41,18 +42,6 @@ class Mover(abc.ABC):
             "masks", ops.cast(values if has_channels else values[..., None], "float32")
         )
         return ops.cast(moved if has_channels else moved[..., 0], values.dtype)
-
-
-class Collector(Mover):
-    """Records the arrays, and returns them unchanged."""
-
-    def __init__(self, images: Tensor) -> None:
-        super().__init__(images)
-        self.arrays: dict[Kind, list[Tensor]] = collections.defaultdict(list)
-
-    def move(self, kind: Kind, values: Tensor) -> Tensor:
-        self.arrays[kind].append(values)
-        return values
 
     def build_targets(self) -> Targets:
         masks, keypoints, boxes = (

@@ -92,9 +92,8 @@ class MultiHead(Task):
     def move_targets(self, y: Any, sample_weight: Any, mover: Mover) -> tuple[Any, Any]:
         moved = [task.move_targets(*parts, mover) for task, *parts in self._split(y, sample_weight)]
         moved_y, weights = zip(*moved, strict=True)
-        return _replace_entries(y, self.heads, moved_y), _replace_entries(
-            sample_weight, self.heads, weights
-        )
+        y = _replace_entries(y, self.heads, moved_y)
+        return y, _replace_entries(sample_weight, self.heads, weights)
 
     def build_targets(self, y: Any, augmented: Augmented) -> MixedTargets:
         kinds = {head.task.has_pixel_targets for head in self.heads}

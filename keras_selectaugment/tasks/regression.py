@@ -32,12 +32,6 @@ class Regression(Task):
 
     The default selector uses an operation only after it has measured that the numbers survive it.
     NaN marks a missing number, which the loss must mask.
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network, task=ksa.tasks.Regression())
-    ```
     """
 
     output_count: int = 1

@@ -14,11 +14,10 @@ from keras_selectaugment.tasks.base import (
     MixedTargets,
     OutputSample,
     SampleScores,
-    Task,
 )
 from keras_selectaugment.tasks.classification import (
     MIN_LOG_PROBABILITY,
-    check_labels,
+    LabelTask,
     compute_log_probabilities,
     infer_encoding,
 )
@@ -26,25 +25,14 @@ from keras_selectaugment.tasks.classification import (
 
 @register
 @dataclasses.dataclass(frozen=True)
-class Segmentation(Task):
+class Segmentation(LabelTask):
     """Outputs of shape `(B, H, W, classes)`, and masks of the images' size that move with them.
 
     Args:
         ignore_class: The label of the pixels that the loss masks. Defaults to that of the loss.
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network, task=ksa.tasks.Segmentation(ignore_class=255))
-    ```
     """
 
     ignore_class: int | None = None
-    _: dataclasses.KW_ONLY
-    output_count: int = 1
-    is_sparse: bool = False  # the masks hold class indices, not one channel per output
-    is_independent: bool = False  # each output is the probability of its own binary mask
-    from_logits: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.ignore_class, int | np.integer | None):
@@ -66,14 +54,6 @@ class Segmentation(Task):
         if self.needs_evidence:
             text += " with soft masks (pass task=ksa.tasks.Segmentation() or DenseRegression())"
         return text
-
-    @property
-    def class_count(self) -> int:
-        return max(self.output_count, 2)
-
-    def check_targets(self, y: np.ndarray) -> None:
-        if not self.has_custom_loss:
-            check_labels(y, self.output_count if self.is_sparse else None, self.ignore_class)
 
     def mix_targets(self, targets: MixedTargets) -> Tensor:
         return targets.y

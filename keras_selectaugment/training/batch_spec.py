@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_selectaugment.tasks.base import Task
 from keras_selectaugment.tasks.inference import infer_task
-from keras_selectaugment.tasks.movers import Collector
+from keras_selectaugment.tasks.movers import Mover
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.features import FeatureSource, find_feature_source
 from keras_selectaugment.training.layout import Layout
@@ -60,7 +60,7 @@ def infer_batch_spec(
 def _check_targets_stay_aligned(task: Task, y: Any, chains: Chains, layout: Layout) -> None:
     """`evaluate` reads the targets and other inputs as they are, so no pixel may move."""
     first = keras.tree.map_structure(lambda targets: keras.ops.convert_to_tensor(targets[:1]), y)
-    collector = Collector(keras.ops.zeros((1, *layout.canonical_shape)))
+    collector = Mover(keras.ops.zeros((1, *layout.canonical_shape)))
     task.move_targets(first, None, collector)
     if not (collector.arrays or any(spec.is_aligned for spec in layout.other_inputs)):
         return

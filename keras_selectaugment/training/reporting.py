@@ -21,7 +21,7 @@ from keras_selectaugment.selectors.adaptive.selector import Adaptive
 from keras_selectaugment.selectors.adaptive.state import AdaptiveState
 from keras_selectaugment.tasks import Boxes, Keypoints, Segmentation
 from keras_selectaugment.tasks.base import Task
-from keras_selectaugment.tasks.movers import Collector
+from keras_selectaugment.tasks.movers import Mover
 from keras_selectaugment.tasks.multi_head import MultiHead
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.fit.inspection import Inspection
@@ -123,7 +123,7 @@ def _render_examples(
 
 def _collect_drawn_targets(task: Task, y: Any, images: Tensor) -> Targets:
     """Return the coordinates, and the first targets for each pixel if they are classes."""
-    collector = Collector(images)
+    collector = Mover(images)
     task.move_targets(y, None, collector)
     tasks = [head.task for head in task.heads] if isinstance(task, MultiHead) else [task]
     first = next((each for each in tasks if each.has_pixel_targets), None)

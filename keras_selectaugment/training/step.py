@@ -32,7 +32,7 @@ from keras_selectaugment.selectors.protocol import (
     State,
 )
 from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, gather_samples
-from keras_selectaugment.tasks.movers import Collector, Reader
+from keras_selectaugment.tasks.movers import Mover, Reader
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.batch_spec import BatchSpec
 from keras_selectaugment.training.preprocessing import Prepared
@@ -178,7 +178,7 @@ class Step:
 
     def attach_targets(self, images: Tensor, data: RawBatch) -> Augmented:
         """Return canonical `images` with everything in `data` that moves with their pixels."""
-        (x, y, sample_weight), collector = data, Collector(images)
+        (x, y, sample_weight), collector = data, Mover(images)
         self.task.move_targets(y, sample_weight, collector)
         for tensor in [] if x is None else self.layout.get_aligned_inputs(x):
             collector.move_pixels(tensor)

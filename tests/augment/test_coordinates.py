@@ -57,7 +57,13 @@ def assert_on_spots(images, keypoints, tolerance):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.core] * (n == "Tuned")) for n in LAYERS]
+    "name",
+    [
+        pytest.param(
+            n, marks=[pytest.mark.smoke] * (n == "FlipCrop") + [pytest.mark.core] * (n == "Tuned")
+        )
+        for n in LAYERS
+    ],
 )
 def test_keypoints_and_boxes_stay_on_their_pixels(name):
     images, points = build_spots()
@@ -73,22 +79,14 @@ def test_keypoints_and_boxes_stay_on_their_pixels(name):
     assert_on_spots(result["images"], centers, tolerance)
 
 
-@pytest.mark.parametrize(
-    "build_layer",
-    [
-        lambda: layers.RandomFlip(),
-        lambda: layers.RandomRotation(0.2, fill_mode="constant"),
-        lambda: layers.RandomZoom(0.3, 0.3, fill_mode="constant"),
-    ],
-)
-def test_keypoints_follow_the_layers_of_keras(build_layer):
+def test_color_layers_of_keras_keep_keypoints_and_geometric_ones_raise():
     images, points = map(ops.convert_to_tensor, build_spots())
     targets = Targets(None, build_coordinates(images, points, None))
-    arguments = ops.convert_to_tensor(SEED), ops.ones(32, "bool"), ops.zeros(32, "int32")
-    result = to_numpy(build_pool(build_layer(), images).apply(images, *arguments, targets))
-    assert_on_spots(result.images, result.coordinates.keypoints, 0.1)
-    with pytest.raises(ValueError, match=r'second, unlabeled object: use fill_mode="constant"'):
-        build_pool(layers.RandomZoom(0.1), images).apply(images, *arguments, targets)
+    arguments = ops.convert_to_tensor(SEED), ops.ones(32, "bool"), ops.zeros(32, "int32"), targets
+    result = build_pool(layers.RandomContrast(0.5), images).apply(images, *arguments)
+    np.testing.assert_array_equal(*to_numpy([result.coordinates.keypoints, points]))
+    with pytest.raises(ValueError, match=r"RandomFlip.* cannot transform boxes or keypoints"):
+        build_pool(layers.RandomFlip(), images).apply(images, *arguments)
 
 
 def build_box_batch(boxes, labels=None, count=8):

@@ -146,9 +146,10 @@ class LayerAdapter:
         if self.stage.behavior.is_deterministic:
             return clean
         if not targets.is_empty and self.stage.moves_pixels(targets):
-            targets = tracking.move_targets_like(
-                lambda x: self._transform(x, seed)[0], targets, images
+            masks = tracking.move_masks(
+                lambda x: self._transform(x, seed)[0], targets.masks, images.shape[-1]
             )
+            targets = Targets(masks)
         images, labels = self._transform(images, seed)
         if None not in images.shape[1:] and tuple(images.shape[1:]) != self.output_shape:
             return labels_kept(images)  # `__init__` rejects the layer

@@ -73,15 +73,8 @@ def apply_operations(
 ) -> Augmented:
     """Apply `operations[i]` at `levels[i]` to sample `i`, in order, as Pillow would.
 
-    Args:
-        operations: int32 `(B, length)`, indices into `OPERATIONS`, or `SKIP`.
-        levels: Integer values of the same shape, indices into `magnitudes`.
-        border: With "reflect", warps reflect at the borders instead of using `fill`.
-        magnitudes: The fraction of an operation's range for each level.
-        candidates: The operations that may occur. Only these are compiled.
-
-    Returns:
-        The images and their geometry. A sample that skips every operation is unchanged.
+    `operations` are int32 `(B, length)` indices into `OPERATIONS`, or `SKIP`. `levels` index
+    `magnitudes`, the fractions of an operation's range. Only the `candidates` are compiled.
     """
     uniforms = uniform(fold(seed, 0), (ops.shape(images)[0], operations.shape[1], 4))
     table_index = (ops.maximum(operations, 0) * len(magnitudes) + ops.cast(levels, "int32")) * 2

@@ -46,16 +46,8 @@ def apply_magnitudes(
     """Apply each operation of `NAMES` at its magnitude, a fraction of its wide range.
 
     Signs and positions are sampled here. uint8 images are rounded after each operation, and
-    float32 images only by "posterize" and "equalize".
-
-    Args:
-        images: float32, or uint8 with range (0, 255).
-        magnitudes: float32 `(B, operations)`, from 0 to 1.
-        border: By default, zooms and shifts reflect at the borders, and other warps fill.
-        enabled: The operations whose magnitudes may be above 0. Only these are compiled.
-
-    Returns:
-        float32 images, and their geometry. A sample whose magnitudes are all 0 is unchanged.
+    float32 images only by "posterize" and "equalize". Without a `border`, zooms and shifts reflect
+    and other warps fill. Only the `enabled` operations are compiled.
     """
     uniforms = uniform(fold(seed, 0), (ops.shape(images)[0], 7 + len(TUNABLE)))
     (uniforms,) = prevent_fusion(uniforms)  # repeated in each consumer, it slows compilation
