@@ -20,6 +20,7 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from keras_selectaugment.data import duplicates
+from keras_selectaugment.data.signatures import SIGNATURE_SIZE, compute_signature
 
 
 def count_pairs(*keys):
@@ -32,12 +33,12 @@ def measure_duplicates(name, images, labels, planted_count, seed):
     """Print pairwise precision and recall. Any pair that was not planted counts as false."""
     generator, count = np.random.default_rng(seed), len(images)
     origins = np.r_[:count, :planted_count]
-    signatures = np.empty((len(origins), duplicates.SIGNATURE_SIZE), "uint8")
+    signatures = np.empty((len(origins), SIGNATURE_SIZE), "uint8")
     for index, origin in enumerate(origins):
         image = images[origin]
         if index >= count:
             image = make_near_duplicate(image, KINDS[origin % len(KINDS)], generator)
-        signatures[index] = duplicates.compute_signature(image)
+        signatures[index] = compute_signature(image)
     start = time.process_time()
     clusters, _ = duplicates.cluster_near_duplicates(signatures, labels[origins])
     seconds = time.process_time() - start

@@ -15,6 +15,11 @@ from keras_selectaugment.data.blobs import PixelCache
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
 from keras_selectaugment.data.readers import read_source
 from keras_selectaugment.data.readers.classes import map_to_known_classes
+from keras_selectaugment.data.signatures import (
+    SIGNATURE_SIZE,
+    UPRIGHT_SIGNATURE_SIZE,
+    compute_signature,
+)
 from keras_selectaugment.data.sources import (
     SPLIT_NAMES,
     DirectoryLayout,
@@ -90,20 +95,20 @@ def _decode_listing(
     """
     items, labels, names, group_names, split_names = listing._replace(items=listing.items.copy())
     digests = np.zeros(len(items), "uint64")
-    signatures = np.zeros((len(items), duplicates.SIGNATURE_SIZE), "uint8")
+    signatures = np.zeros((len(items), SIGNATURE_SIZE), "uint8")
     cache = PixelCache(config.shape, len(items))
 
     def decode_sample(index: int) -> None:
         item = items[index]
         if isinstance(item, np.ndarray):
             signatures[index], digests[index] = (
-                duplicates.compute_signature(item),
+                compute_signature(item),
                 compute_digest(item),
             )
             pixels = config.pixels(item)
         else:
             with config.decode_image(item) as image:
-                signatures[index] = duplicates.compute_signature(image)
+                signatures[index] = compute_signature(image)
                 pixels = config.resize_image(image)
             digests[index] = compute_digest(pixels)
         items[index] = cache.store_pixels(index, item, pixels)
@@ -124,7 +129,7 @@ def _decode_listing(
             "estimated time omits. To cache them, set TMPDIR to a disk with more free space."
         )
     if config.legacy_reading:
-        signatures = signatures[:, : duplicates.UPRIGHT_SIGNATURE_SIZE]
+        signatures = signatures[:, :UPRIGHT_SIGNATURE_SIZE]
     samples = Split(items, labels.astype("int32"), config, names, digests, signatures)
     samples = _assign_groups(samples.take(is_readable), group_names[is_readable], source)
     return samples, split_names[is_readable]
@@ -226,31 +231,10 @@ def load_data(
 ) -> Data:
     """Read labelled images as a training, a validation and a test split.
 
-    The test split is the source's test split, else its validation split, else a tenth of it. The
-    validation split is the source's if it has all three, else it is held out of training.
-
-    Args:
-        source: A directory, an `.npz` or Parquet file, or a name in tensorflow-datasets.
-        image_size: The side, or the height and width, that images are resized to. By default
-            arrays keep their size, and files keep theirs up to `max_image_size`.
-        train_size: The maximum number of training samples, with the classes in proportion.
-        validation_size: By default a tenth of the source's training samples, but at most 5,000
-            and half of `train_size`.
-        test_size: The maximum number of test samples.
-        seed: The seed of the validation split and of the training subset.
-        resize: `"crop"`, `"pad"` or `"squash"`; see `DecodeConfig`.
-        max_image_size: The largest side that files get if `image_size` is None.
-        decode_config: A stored run's, which overrides `image_size` and `resize`.
-        keep_groups: If False, a held-out split may separate near-duplicates and the members of a
-            group. Exact duplicates always stay together.
-        **layout: The fields of `DirectoryLayout`.
-
-    Returns:
-        A `Data`.
-
-    Example:
-        >>> data = load_data("photos", image_size=128, resize="pad")
-        >>> images, labels = data.train.arrays()
+    The arguments are the command's options, and `layout` has the fields of `DirectoryLayout`.
+    Without `image_size`, arrays keep their size, and files keep theirs up to `max_image_size`. A
+    stored run's `decode_config` overrides both and `resize`. Without `keep_groups`, only exact
+    duplicates stay in one split. `seed` determines the validation split and the training subset.
     """
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     for side in size or ():
@@ -305,17 +289,7 @@ def load_evaluation_data(
 ) -> tuple[Split, list[str]]:
     """Read the test split of `source`, else its validation split, else all of it, for a network.
 
-    Args:
-        source: As in `load_data`.
-        decode_config: How the network's training images were decoded.
-        class_names: The names of the network's outputs. Labels are matched to them by name.
-        **layout: The fields of `DirectoryLayout`.
-
-    Returns:
-        The samples, and lines that state how they were read.
-
-    Example:
-        >>> split, notes = load_evaluation_data("new-photos", data.decode_config, data.class_names)
+    Labels are matched to `class_names` by name. The lines returned state how the data was read.
     """
     contents = read_source(str(source), DirectoryLayout(**layout), decode_config)
     if not (available := set(contents.listing.split_names)):

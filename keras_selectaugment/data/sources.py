@@ -16,16 +16,7 @@ SPLIT_NAMES = ("train", "validation", "test")
 
 @dataclass(frozen=True)
 class DirectoryLayout:
-    """The options that resolve an ambiguous directory of images. None means inferred.
-
-    Attributes:
-        labels: The path of a label table.
-        label_column: The table's column of labels.
-        file_column: The table's column of file names.
-        group_column: The table's column of groups, such as patients, or `"none"`.
-        class_level: The depth of the class directories: 1 for the outermost.
-        group_by_directory: Whether the subdirectories of a class are groups.
-    """
+    """The command's options that resolve an ambiguous directory of images. None means inferred."""
 
     labels: str | Path | None = None
     label_column: str | None = None

@@ -19,28 +19,16 @@ _MAX_FOLD_COUNT = 20
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Samples that can be read in any order, as uint8 images and int32 labels.
+    """Samples that can be read in any order, as uint8 images and int32 class indices."""
 
-    Attributes:
-        items: Objects that `decode_config.pixels` accepts: uint8 arrays or encoded images.
-        labels: The class indices.
-        decode_config: How an item becomes pixels.
-        names: The names of the files or records.
-        digests: Hashes of the pixels, equal for exact duplicates.
-        signatures: The inputs of the near-duplicate search.
-        duplicate_ids: Equal for exact duplicates and near-duplicates, across all splits.
-        groups: Equal for samples that a split must not separate: duplicates, near-duplicates, and
-            members of one of the user's groups.
-    """
-
-    items: np.ndarray
+    items: np.ndarray  # objects that `decode_config.pixels` accepts
     labels: np.ndarray
     decode_config: DecodeConfig
-    names: np.ndarray
-    digests: np.ndarray
-    signatures: Any = None
-    duplicate_ids: Any = None
-    groups: Any = None
+    names: np.ndarray  # of the files or records
+    digests: np.ndarray  # equal for exact duplicates
+    signatures: Any = None  # the inputs of the near-duplicate search
+    duplicate_ids: Any = None  # equal for duplicates and near-duplicates, across all splits
+    groups: Any = None  # equal for those too, and for the members of one of the user's groups
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -76,23 +64,15 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """The three splits of a data set.
-
-    Attributes:
-        train, validation, test: The splits.
-        class_names: The name of each network output.
-        notes: What was excluded, merged or rescaled, and which samples are duplicates.
-        description: The format, and the tables and columns that were read.
-        source_size: The median height and width of the images before resizing.
-    """
+    """The three splits of a data set."""
 
     train: Split
     validation: Split
     test: Split
     class_names: list[str]
-    notes: list[str] = field(default_factory=list)
-    description: str = ""
-    source_size: tuple[int, int] | None = None
+    notes: list[str] = field(default_factory=list)  # what was excluded, merged or duplicated
+    description: str = ""  # the format, and the tables and columns that were read
+    source_size: tuple[int, int] | None = None  # the median height and width before resizing
 
     @property
     def splits(self) -> dict[str, Split]:

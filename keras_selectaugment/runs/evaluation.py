@@ -105,12 +105,7 @@ def build_report(
     metric_name: str = "Test accuracy",
     scores: Scores | None = None,
 ) -> RunReport:
-    """Return the report of the run's `model` on `split`.
-
-    Args:
-        leak_mask: Marks the samples that `model` has trained on.
-        scores: The result of `score_split`, if the caller already has it.
-    """
+    """Return the report on `split`, of which `model` has trained on the samples in `leak_mask`."""
     scores = scores or score_split(model.classifier, split)
     class_names, settings = run.class_names, run.settings
     indices = scores.get_misclassified_indices(MAX_MISCLASSIFICATIONS)
@@ -160,12 +155,7 @@ def save_report(report: RunReport, path: Path) -> Path:
 def evaluate_run(
     run: Run, source: str, output_path: Path | None = None, **layout: Any
 ) -> tuple[RunReport, Path]:
-    """Write the run's report on other data, and return it with its path.
-
-    Args:
-        source, layout: As in `load_data`.
-        output_path: A page or a directory. By default `report-NAME.html` in the run.
-    """
+    """Write the run's report on other data, as `selectaugment evaluate` does. Return it too."""
     path = (output_path or run.path / f"report-{Path(source).resolve().stem}.html").expanduser()
     path = path / "report.html" if path.is_dir() or not path.suffix else path
     if output_path:

@@ -243,17 +243,7 @@ def train_model(
 
 
 def load_checkpoint(run: str | Path | Run) -> SelectAugment:
-    """Load the last checkpoint of a run, whether or not the run has finished.
-
-    Args:
-        run: The `--out` of `selectaugment train`.
-
-    Returns:
-        The `SelectAugment` model. Its `classifier` is the network.
-
-    Example:
-        >>> classifier = load_checkpoint("run").classifier
-    """
+    """Load the last checkpoint of `run`, the `--out` of a finished or unfinished `train`."""
     run = Run(run)
     settings, paths = run.settings, list_epoch_files(run.checkpoint_directory)
     if not paths:

@@ -44,11 +44,9 @@ def _iterate_features(
 def fit_linear_head(
     classifier: keras.Model, data: Data, validation: Split, settings: Settings
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Initialize the last layer for fine-tuning.
+    """Initialize the last layer for fine-tuning, and return the best head on `validation`.
 
-    Returns:
-        The weights of the unchanged backbone with the logistic regression that scores best on
-        `validation`, and the logits that they give there.
+    The result is the weights of the whole classifier, and their logits on `validation`.
     """
     train = data.train.sample(max(MAX_SAMPLE_COUNT, 2 * data.num_classes))
     sample_weight = compute_balanced_weights(train.labels) if settings.balance_classes else None

@@ -93,13 +93,6 @@ def train(
         log: Receives each line of text.
         on_report: Receives the report's content, before its summary is logged.
         **options: The command's other options, with underscores: `epochs=5`, `flip=False`.
-
-    Returns:
-        The finished `Run`.
-
-    Example:
-        >>> run = train("photos", "run")
-        >>> run.result["test_accuracy"]
     """
     run = Run(output_directory)
     settings = resolve_settings(recipe, run.settings if run.exists else None, data=data, **options)

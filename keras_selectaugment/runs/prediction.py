@@ -57,10 +57,6 @@ class Predictor:
         classifier: The Keras network.
         class_names: The name of each of its outputs.
         reading: Its `pixels(path)` returns the uint8 array that the network gets for a file.
-
-    Example:
-        >>> for prediction in Predictor("run")("photo.jpg", "new-photos", top_k=2):
-        ...     print(prediction.file, prediction.class_name, prediction.probability)
     """
 
     def __init__(self, run: PathLike) -> None:
@@ -71,15 +67,10 @@ class Predictor:
             raise ValueError(f"{run.path} takes {channels} channels, and image files have 1 or 3.")
 
     def __call__(self, *paths: PathLike, top_k: int | Literal["all"] = 1) -> Iterator[Prediction]:
-        """Classify image files, and the images under directories.
+        """Classify the image files `paths`, and the images under those that are directories.
 
-        Args:
-            *paths: Files or directories.
-            top_k: The number of classes for each file, or "all".
-
-        Returns:
-            An iterator with `top_k` predictions for each file, the most probable first, or one
-            with an `error` if the file is unreadable.
+        Each file gives its `top_k` most probable classes, which may be "all", in descending order.
+        An unreadable file gives one prediction with an `error`.
         """
         if top_k != "all" and not (isinstance(top_k, int) and top_k >= 1):
             raise ValueError(f"`top_k` must be a positive integer or 'all'. Received: {top_k!r}")

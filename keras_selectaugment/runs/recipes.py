@@ -105,12 +105,7 @@ def resolve_settings(
 ) -> Settings:
     """Return the settings of `recipe`, overridden by the `options` that are not `None`.
 
-    Args:
-        recipe: A key of `RECIPES`. By default "scratch" if `network` is passed, "fine-tune" if
-            `pretrained` names another network than DINOv2, and otherwise "default".
-        stored: The settings of the run that is resumed. Its `inferred` fields keep their values.
-        **options: Fields of `Settings`. `network` replaces the recipe's pretrained network, and
-            `epochs` scales its milestones.
+    The `inferred` fields of `stored`, the settings of a run that is resumed, keep their values.
     """
     if unknown := sorted(options.keys() - {field.name for field in fields(Settings)}):
         raise ValueError(f"Unknown options {unknown}. `selectaugment train --help` lists them.")

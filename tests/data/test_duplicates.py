@@ -6,7 +6,8 @@ from data.inputs import make_scene, write_file, write_npz
 from PIL import Image, ImageEnhance, ImageOps
 
 from keras_selectaugment.data import DecodeConfig, duplicates, load_data
-from keras_selectaugment.data.duplicates import cluster_near_duplicates, compute_signature
+from keras_selectaugment.data.duplicates import cluster_near_duplicates
+from keras_selectaugment.data.signatures import compute_signature
 
 
 def encode_jpeg(image, quality=60):
@@ -47,7 +48,7 @@ def test_variant_is_clustered_with_its_original_only(transform):
 
 
 def test_search_finds_pairs_across_the_leaves_of_its_trees(monkeypatch):
-    monkeypatch.setattr(duplicates.clusters, "_LEAF_SIZE", 32)
+    monkeypatch.setattr(duplicates, "_LEAF_SIZE", 32)
     originals = [make_scene(seed) for seed in range(300)]
     signatures = np.array([compute_signature(image) for image in originals])
     queries = np.array(

@@ -75,10 +75,8 @@ def encode_labels(
 ) -> tuple[np.ndarray, list[str]]:
     """Return each sample's class index, or `UNLABELLED`, and the class names.
 
-    Args:
-        labels: Strings or integers. An empty string or a negative number is no label, except that
-            -1 and 1 alone are two classes.
-        class_names: The names of the classes in order, if the data states them.
+    `labels` are strings or integers. An empty string or a negative number is no label, except that
+    -1 and 1 alone are two classes.
     """
     check_label_lengths(class_names or [])
     if labels.dtype.kind != "U":

@@ -46,18 +46,6 @@ def _read_label_studio_tasks(path: Path, tasks: list[Record]) -> LabelTable:
     return LabelTable(path, "Label Studio", cells, label_columns=list(label_columns))
 
 
-def _read_label_studio_table(path: Path, cells: pd.DataFrame) -> LabelTable:
-    """Read the CSV or JSON-MIN export. Its `id` numbers the tasks, not the files."""
-    return LabelTable(
-        path, "Label Studio", cells.drop(columns=_LABEL_STUDIO_COLUMNS, errors="ignore")
-    )
-
-
-def _read_roboflow(path: Path, cells: pd.DataFrame) -> LabelTable:
-    """Read `_classes.csv`: the file name, then a one-hot column for each class."""
-    return LabelTable(path, "Roboflow", cells, cells.columns[0], list(cells.columns[1:]))
-
-
 def _build_vertex_table(path: Path, records: list[Record], lines: Any = None) -> LabelTable:
     cells = table_files.build_frame(path, records)
     table = LabelTable(path, "Vertex AI", cells if lines is None else cells.set_axis(lines), "uri")
@@ -90,12 +78,13 @@ def _read_vertex_json(path: Path, items: list[Record]) -> LabelTable:
 
 
 def _read_named_columns(path: Path, cells: pd.DataFrame) -> LabelTable:
-    if {"annotation_id", "annotator"} <= set(cells):
-        return _read_label_studio_table(path, cells)
+    if {"annotation_id", "annotator"} <= set(cells):  # Its `id` numbers the tasks, not the files.
+        cells = cells.drop(columns=_LABEL_STUDIO_COLUMNS, errors="ignore")
+        return LabelTable(path, "Label Studio", cells)
     if {"xmin", "ymin"} <= set(cells):
         raise _build_detection_error(path)
-    if path.name == "_classes.csv":
-        return _read_roboflow(path, cells)
+    if path.name == "_classes.csv":  # the file name, then a one-hot column for each class
+        return LabelTable(path, "Roboflow", cells, cells.columns[0], list(cells.columns[1:]))
     if path.stem == "metadata" and "file_name" in cells:
         return LabelTable(path, "Hugging Face", cells, "file_name")
     return LabelTable(path, "table", cells)

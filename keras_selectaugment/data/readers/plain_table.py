@@ -114,27 +114,16 @@ def apply_header(cells: pd.DataFrame, index: ImageIndex, path: Path) -> pd.DataF
 
 @dataclass(eq=False)
 class LabelTable:
-    """The lines of one table that describe images.
-
-    Attributes:
-        path: The file.
-        format_name: The tool that exported it, for messages.
-        cells: Strings, with the header as column names and line numbers as the index.
-        file_column: The name of the column of file names.
-        label_columns: The column of labels, or the one-hot columns, if the format determines them.
-        notes: What was skipped or pooled.
-        group_column: `--group-column`.
-        is_legacy: `DecodeConfig.legacy_reading`.
-    """
+    """The lines of one table that describe images."""
 
     path: Path
-    format_name: str
-    cells: pd.DataFrame
+    format_name: str  # the tool that exported it, for messages
+    cells: pd.DataFrame  # strings, with the header as column names and line numbers as the index
     file_column: str | None = None
-    label_columns: list[str] = field(default_factory=list)
+    label_columns: list[str] = field(default_factory=list)  # if the format determines them
     notes: list[str] = field(default_factory=list)
-    group_column: str | None = None
-    is_legacy: bool = False
+    group_column: str | None = None  # --group-column
+    is_legacy: bool = False  # `DecodeConfig.legacy_reading`
 
     def check_column(self, name: str, option: str) -> str:
         if name not in self.cells:

@@ -55,16 +55,7 @@ def list_epoch_files(directory: Path) -> dict[int, Path]:
 
 
 class Run:
-    """The directory of one training run.
-
-    Args:
-        path: The `--out` of `selectaugment train`.
-
-    Example:
-        >>> run = Run("run")
-        >>> run.result["test_accuracy"], run.class_names, run.history[-1]["loss"]
-        >>> model = run.load_model()
-    """
+    """The directory of one training run. `path` is the `--out` of `selectaugment train`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()

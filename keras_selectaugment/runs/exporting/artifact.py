@@ -154,12 +154,6 @@ def export(
         format: "onnx", "litert" or "saved_model".
         quantize: Store the weights in 8 bits. For "onnx" and "litert".
         data: Labelled images to verify on. By default those that the run has stored.
-
-    Returns:
-        The artifact's size, its latency and its agreement with the Keras model.
-
-    Example:
-        >>> print(export("run", "model.onnx", "onnx"))
     """
     check_choice("format", format, FORMATS)
     if quantize and format == "saved_model":

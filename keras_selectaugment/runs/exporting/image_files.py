@@ -145,30 +145,12 @@ def _decode_bmp(contents: Any) -> tuple[Any, Any]:
 
 
 def _decode_gif(contents: Any) -> tuple[Any, Any]:
-    def get_part_length(offset: Any) -> Any:
-        size = _read_integer(contents, offset, 1)
-        return tf.sign(size) * (size + 1)
-
-    def get_extension_length(offset: Any) -> Any:
-        is_extension = _has_bytes(contents, offset, b"!")
-        return tf.cond(
-            is_extension,
-            lambda: _list_blocks(contents, offset + 2, get_part_length)[-1] + 1 - offset,
-            lambda: 0,
-        )
-
-    flags = _read_integer(contents, 10, 1)
-    palette_size = flags // 128 * tf.bitwise.left_shift(6, flags % 8)
-    offsets = _list_blocks(
-        contents, 13 + palette_size, get_extension_length
-    )  # The last is a frame.
-    is_transparent = _has_bytes(contents, offsets, b"!\xf9") & (
-        _read_integer(contents, offsets + 3, 1) % 2 == 1
-    )
-    is_whole = _slice_bytes(contents, offsets[-1] + 1, 8) == b"\0" * 4 + _slice_bytes(
-        contents, 6, 4
-    )
-    _require(is_whole & ~tf.reduce_any(is_transparent), "a GIF with transparency")
+    # The header ends at the first frame that covers the image. In it, the lowest bit of a graphic
+    # control extension is the transparency flag.
+    parts = tf.strings.split(contents, b",\0\0\0\0" + _slice_bytes(contents, 6, 4), maxsplit=1)
+    extension = tf.strings.split(parts[0] + b"!\xf9\x04", b"!\xf9\x04", maxsplit=1)[1]
+    is_opaque = (tf.size(parts) > 1) & (_read_integer(extension, 0, 1) % 2 == 0)
+    _require(is_opaque, "a GIF with transparency")
     return tf.io.decode_gif(contents)[0], 1
 
 

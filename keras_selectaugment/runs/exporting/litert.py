@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_selectaugment.data import DecodeConfig
-from keras_selectaugment.runs.exporting.graph import trace_classifier
+from keras_selectaugment.runs.exporting.preprocessing import trace_classifier
 
 
 def write_artifact(

@@ -13,7 +13,7 @@ import tf2onnx
 from tf2onnx.handler import tf_op
 
 from keras_selectaugment.data import DecodeConfig
-from keras_selectaugment.runs.exporting.graph import trace_classifier
+from keras_selectaugment.runs.exporting.preprocessing import trace_classifier
 
 MIN_QUANTIZED_SIZE = 1024
 

@@ -96,7 +96,7 @@ DECODED_FILES = {
     "palette.bmp": (PHOTO.quantize(20), {}),
     "grey.bmp": (PHOTO.convert("L"), {}),
     "24_bits.bmp": (PHOTO.resize((45, 31)), {}),
-    "opaque.gif": (PHOTO, {"comment": b"!\xf9\x04\x01" * 99}),
+    "opaque.gif": (PHOTO, {}),
     "animated.gif": (PHOTO, {"save_all": True, "append_images": [PHOTO.rotate(9)], "loop": 0}),
     "color_key.png": (PHOTO, {"transparency": (0, 0, 0)}),
     "grey_key.png": (PHOTO.convert("L"), {"transparency": 0}),

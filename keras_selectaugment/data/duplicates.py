@@ -1,4 +1,10 @@
-"""From signatures to pairs of near-duplicates, and from pairs to clusters."""
+"""Near-duplicate search: one picture re-encoded, resized, brightened, shifted, flipped or rotated.
+
+Each image is reduced to a signature. A forest of random projection trees finds each signature's
+nearest neighbours in `O(N log N)`. A pair is then aligned by least squares, and is accepted if what
+remains is small, both in absolute terms and relative to the other neighbours. The relative test
+keeps apart images that all look alike, such as handwritten ones or the frames of a fixed camera.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -6,11 +12,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy import sparse
 
-from keras_selectaugment.data.duplicates.signatures import (
-    ROTATED,
+from keras_selectaugment.data.signatures import (
     SIGNATURE_SIZE,
-    UPRIGHT,
-    Comparison,
+    compute_color_differences,
+    compute_descriptors,
+    compute_residuals,
 )
 
 _TREE_COUNT = 6
@@ -19,6 +25,7 @@ _NEIGHBOR_COUNT = 12
 _CHUNK_SIZE = 512
 
 # The thresholds were chosen on flower photos, MNIST, steel surfaces and simulated fixed cameras.
+_MIN_CORRELATION, _MIN_ROTATED_CORRELATION = 0.9, 0.97  # of two descriptors
 _MAX_COLOR_DIFFERENCE = 0.1  # relative to the brightness
 _MAX_RESIDUAL = 0.35  # in standard deviations of the thumbnail
 _MAX_RESIDUAL_RATIO = 0.3  # to the median residual of either image's neighbours
@@ -59,27 +66,24 @@ def _find_neighbors(descriptors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return neighbors, correlations
 
 
-def _map_chunks(function: Callable, signatures: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    """Return `function(signatures[indices[0]], ...)`, computed in chunks to bound the memory."""
-    results = [
-        function(*(signatures[column[start : start + _CHUNK_SIZE]] for column in indices))
-        for start in range(0, len(indices[0]), _CHUNK_SIZE)
-    ]
-    return np.concatenate(results) if results else np.empty(0)
-
-
-def _find_pairs(signatures: np.ndarray, comparison: Comparison) -> tuple[np.ndarray, np.ndarray]:
+def _find_pairs(signatures: np.ndarray, is_rotated: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the near-duplicate pairs `(2, P)`, and which of them pass the relative test."""
-    descriptors = _map_chunks(
-        comparison.compute_descriptors, signatures, np.arange(len(signatures))
-    )
+
+    def map_chunks(function: Callable, *indices: np.ndarray) -> np.ndarray:
+        results = [
+            function(*(signatures[column[i : i + _CHUNK_SIZE]] for column in indices), is_rotated)
+            for i in range(0, len(indices[0]), _CHUNK_SIZE)
+        ]
+        return np.concatenate(results) if results else np.empty(0)
+
+    descriptors = map_chunks(compute_descriptors, np.arange(len(signatures)))
     neighbors, correlations = _find_neighbors(descriptors)
-    is_candidate = correlations > comparison.min_correlation
+    is_candidate = correlations > (_MIN_ROTATED_CORRELATION if is_rotated else _MIN_CORRELATION)
     residuals = np.full(neighbors.shape, np.inf)
 
     def update_residuals(mask: np.ndarray) -> None:
         pairs = np.nonzero(mask)[0], neighbors[mask]
-        residuals[mask] = _map_chunks(comparison.compute_residuals, signatures, *pairs)
+        residuals[mask] = map_chunks(compute_residuals, *pairs)
 
     update_residuals(is_candidate)
     is_close = residuals < _MAX_RESIDUAL
@@ -90,7 +94,7 @@ def _find_pairs(signatures: np.ndarray, comparison: Comparison) -> tuple[np.ndar
     reference = np.median(residuals, axis=1)[pairs].min(axis=0)
     is_distinctive = residuals[is_close] < _MAX_RESIDUAL_RATIO * reference
     is_accepted = is_distinctive | (residuals[is_close] < _NEGLIGIBLE_RESIDUAL)
-    color_differences = _map_chunks(comparison.compute_color_differences, signatures, *pairs)
+    color_differences = map_chunks(compute_color_differences, *pairs)
     is_accepted &= color_differences < _MAX_COLOR_DIFFERENCE
     return pairs[:, is_accepted], is_distinctive[is_accepted]
 
@@ -130,8 +134,8 @@ def cluster_near_duplicates(
     """
     hashes = [hashlib.sha256(signature).digest() for signature in signatures]
     _, first_indices, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-    comparisons = (UPRIGHT, ROTATED) if signatures.shape[1] == SIGNATURE_SIZE else (UPRIGHT,)
-    results = [_find_pairs(signatures[first_indices], comparison) for comparison in comparisons]
+    passes = (False, True) if signatures.shape[1] == SIGNATURE_SIZE else (False,)
+    results = [_find_pairs(signatures[first_indices], is_rotated) for is_rotated in passes]
     pairs, is_distinctive = map(np.hstack, zip(*results, strict=True))
     count, labels = len(first_indices), labels[first_indices]
     is_fixed_view = _build_oversized_mask(_find_components(count, pairs), labels)

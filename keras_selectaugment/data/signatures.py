@@ -1,11 +1,8 @@
-"""An image's signature, and the two ways in which signatures are compared.
+"""An image's signature, and how signatures are compared: upright, or under any rotation.
 
 A signature is a 32 x 32 grey thumbnail, 4 x 4 mean colours, and a grey thumbnail of the central
 square. The disc inside that square has the same content after any rotation or flip of the image.
 """
-
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -23,15 +20,6 @@ _RING_RADII = np.arange(3, 14, 2)  # Smoothing mixes the corners' fill into larg
 _DISC_MASK = np.hypot(*_OFFSETS) <= _RING_RADII[-1] + 0.5
 _HARMONIC_COUNT = 12
 _QUARTER_TURN_TOLERANCE = 1  # in degrees
-
-
-class Comparison(NamedTuple):
-    """Functions of a batch of signatures, or of the two batches that form pairs."""
-
-    compute_descriptors: Callable  # unit vectors that are close for near-duplicates
-    compute_residuals: Callable  # the largest difference after alignment, in standard deviations
-    compute_color_differences: Callable
-    min_correlation: float  # Only a pair whose descriptors correlate more is aligned.
 
 
 def _convert_to_image(pixels: np.ndarray) -> Image.Image:
@@ -66,10 +54,6 @@ def _standardize_thumbnails(signatures: np.ndarray, is_disc: bool = False) -> np
     return images / np.maximum(images.std(axis=(1, 2), keepdims=True, where=mask), 1)
 
 
-def _normalize_rows(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1)
-
-
 def _regress_differences(
     first: np.ndarray, second: np.ndarray, mask: np.ndarray | None = None
 ) -> np.ndarray:
@@ -95,26 +79,17 @@ def _regress_differences(
     return np.abs(difference - basis.transpose(0, 2, 1) @ coefficients).max(axis=(1, 2))
 
 
-def _compute_chroma(signatures: np.ndarray) -> np.ndarray:
-    """Return the chroma `(N, 4, 4, 3)`, relative to each image's brightness."""
-    colors = signatures[:, _SIDE**2 : UPRIGHT_SIGNATURE_SIZE].astype("float32")
-    colors = colors.reshape(-1, _COLOR_SIDE, _COLOR_SIDE, 3)
-    brightness = colors.mean(axis=(1, 2, 3), keepdims=True) + 16
-    return (colors - colors.mean(axis=3, keepdims=True)) / brightness
-
-
-def _compute_upright_descriptors(signatures: np.ndarray) -> np.ndarray:
-    """Return the 8 x 8 lowest frequencies of each thumbnail."""
-    spectra = fft.dctn(_standardize_thumbnails(signatures), axes=(1, 2), norm="ortho")
-    return _normalize_rows(spectra[:, :8, :8].reshape(-1, 64))
-
-
-def _compute_upright_residuals(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return _regress_differences(_standardize_thumbnails(first), _standardize_thumbnails(second))
-
-
-def _compute_upright_color_differences(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.square(_compute_chroma(first) - _compute_chroma(second)).mean(axis=(1, 2, 3)))
+def compute_color_differences(
+    first: np.ndarray, second: np.ndarray, is_rotated: bool
+) -> np.ndarray:
+    """Return the RMS difference in chroma of each pair of signatures, relative to brightness."""
+    colors = np.stack([first, second])[..., _SIDE**2 : UPRIGHT_SIGNATURE_SIZE].astype("float32")
+    colors = colors.reshape(2, len(first), _COLOR_SIDE, _COLOR_SIDE, 3)
+    brightness = colors.mean(axis=(2, 3, 4), keepdims=True) + 16
+    chroma = (colors - colors.mean(axis=4, keepdims=True)) / brightness
+    if is_rotated:  # Only the mean of the central cells survives a rotation.
+        chroma = chroma[:, :, 1:3, 1:3].mean(axis=(2, 3), keepdims=True)
+    return np.sqrt(np.square(chroma[0] - chroma[1]).mean(axis=(1, 2, 3)))
 
 
 def _compute_ring_spectra(images: np.ndarray) -> np.ndarray:
@@ -128,12 +103,16 @@ def _compute_ring_spectra(images: np.ndarray) -> np.ndarray:
     return np.tensordot(images, (rings[:, None] * waves).astype("complex64"), ((1, 2), (2, 3)))
 
 
-def _compute_rotated_descriptors(signatures: np.ndarray) -> np.ndarray:
-    """Return the cross-spectra of pairs of rings, whose real parts no rotation or flip changes."""
-    spectra = _compute_ring_spectra(_standardize_thumbnails(signatures, is_disc=True))
-    inner, outer = np.triu_indices(len(_RING_RADII))
-    products = (spectra[:, inner] * spectra[:, outer].conj()).real.reshape(len(spectra), -1)
-    return _normalize_rows(np.sign(products) * np.sqrt(np.abs(products)))
+def compute_descriptors(signatures: np.ndarray, is_rotated: bool) -> np.ndarray:
+    """Return unit vectors that are close for near-duplicates."""
+    images = _standardize_thumbnails(signatures, is_disc=is_rotated)
+    if is_rotated:  # No rotation or flip changes the real part of two rings' cross-spectrum.
+        spectra, (inner, outer) = _compute_ring_spectra(images), np.triu_indices(len(_RING_RADII))
+        products = (spectra[:, inner] * spectra[:, outer].conj()).real.reshape(len(images), -1)
+        vectors = np.sign(products) * np.sqrt(np.abs(products))
+    else:
+        vectors = fft.dctn(images, axes=(1, 2), norm="ortho")[:, :8, :8].reshape(-1, 64)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1)
 
 
 def _rotate_images(images: np.ndarray, degrees: np.ndarray, is_flipped: np.ndarray) -> np.ndarray:
@@ -144,11 +123,14 @@ def _rotate_images(images: np.ndarray, degrees: np.ndarray, is_flipped: np.ndarr
     return ndimage.map_coordinates(images, coordinates, order=1, mode="nearest")
 
 
-def _compute_rotated_residuals(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the residuals under the rotation and flip at which the discs correlate best.
+def compute_residuals(first: np.ndarray, second: np.ndarray, is_rotated: bool) -> np.ndarray:
+    """Return the largest difference of each pair of signatures, in standard deviations.
 
-    A quarter turn or flip keeps the whole image, so a difference outside the disc counts too.
+    If `is_rotated`, a pair is first aligned by the rotation and flip at which its discs correlate
+    best. A quarter turn or flip keeps the whole image, so a difference outside the disc counts too.
     """
+    if not is_rotated:
+        return _regress_differences(_standardize_thumbnails(first), _standardize_thumbnails(second))
     discs = [_standardize_thumbnails(each, is_disc=True) for each in (first, second)]
     first_spectra, second_spectra = map(_compute_ring_spectra, discs)
     products = np.stack([second_spectra.conj(), second_spectra], axis=1) * first_spectra[:, None]
@@ -160,22 +142,3 @@ def _compute_rotated_residuals(first: np.ndarray, second: np.ndarray) -> np.ndar
         disc[is_whole] = _standardize_thumbnails(signatures[is_whole])
     aligned = _rotate_images(discs[1], np.where(is_whole, quarter_turns, degrees), is_flipped)
     return _regress_differences(discs[0], aligned, _DISC_MASK | is_whole[:, None, None])
-
-
-def _compute_rotated_color_differences(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    differences = (_compute_chroma(first) - _compute_chroma(second))[:, 1:3, 1:3].mean(axis=(1, 2))
-    return np.sqrt(np.square(differences).mean(axis=1))
-
-
-UPRIGHT = Comparison(
-    _compute_upright_descriptors,
-    _compute_upright_residuals,
-    _compute_upright_color_differences,
-    0.9,
-)
-ROTATED = Comparison(
-    _compute_rotated_descriptors,
-    _compute_rotated_residuals,
-    _compute_rotated_color_differences,
-    0.97,
-)
