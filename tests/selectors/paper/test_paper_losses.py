@@ -63,7 +63,7 @@ def test_one_update_of_the_parent_and_the_child():
     zeros = tensor([0, 0])
     clean, augmented = (SampleScores(tensor(loss), zeros, zeros) for loss in ([1, 1], [2, 6]))
     classes, features = tensor([[0], [1]], "int32"), tensor(np.eye(2, 64))
-    progress = TrainingProgress.from_clock(tensor([0, 4, 1, 2, 4, 0, 0]))  # halfway
+    progress = TrainingProgress.from_vector(tensor([0, 4, 1, 2, 4, 0, 0]))  # halfway
     observation = protocol.Observation(progress, classes, zeros + 1, features, clean)
     choice = protocol.Choice(tensor([1, 2], "int32"), tensor([1, 0], "bool"))
     after = {
