@@ -3,12 +3,7 @@
 import keras
 from keras import layers
 
-from keras_selectaugment.networks.layer_factory import (
-    LayerFactory,
-    Shape,
-    build_image_input,
-    get_channel_axis,
-)
+from keras_selectaugment.networks.builder import NetworkBuilder, Shape, get_channel_axis
 from keras_selectaugment.rng import Tensor
 
 RESNET_BLOCKS = {
@@ -37,19 +32,19 @@ def small_cnn(
     Example:
         >>> classifier = ksa.networks.small_cnn((28, 28, 1), num_classes=10)
     """
-    factory = LayerFactory(weight_decay, initializer="glorot_uniform")
-    images, x = build_image_input(input_shape)
+    builder = NetworkBuilder(input_shape, weight_decay, initializer="glorot_uniform")
+    x = builder.scaled_images
     for width, stride in ((24, 2), (48, 2), (96, 2), (112, 1)):
-        x = factory.apply_norm_relu(factory.apply_conv(x, width, stride=stride))
-    return keras.Model(images, factory.apply_head(x, num_classes), name="small_cnn")
+        x = builder.apply_conv_block(x, width, stride=stride)
+    return builder.build_model(x, num_classes, "small_cnn")
 
 
-def _apply_wide_block(factory: LayerFactory, x: Tensor, width: int, stride: int) -> Tensor:
-    activated = factory.apply_norm_relu(x)
+def _apply_wide_block(builder: NetworkBuilder, x: Tensor, width: int, stride: int) -> Tensor:
+    activated = builder.apply_norm_relu(x)
     if x.shape[get_channel_axis()] != width:
-        x = factory.apply_conv(activated, width, 1, stride)
-    branch = factory.apply_norm_relu(factory.apply_conv(activated, width, stride=stride))
-    return keras.layers.add([x, factory.apply_conv(branch, width)])
+        x = builder.apply_conv(activated, width, 1, stride)
+    branch = builder.apply_conv_block(activated, width, stride=stride)
+    return keras.layers.add([x, builder.apply_conv(branch, width)])
 
 
 def wide_resnet(
@@ -78,27 +73,24 @@ def wide_resnet(
     """
     if depth < 10 or depth % 6 != 4:
         raise ValueError(f"`depth` must be 6n + 4 (10, 16, 22, 28, ...). Received: {depth}")
-    factory = LayerFactory(weight_decay)
-    images, x = build_image_input(input_shape)
-    x = factory.apply_conv(x, 16)
+    builder = NetworkBuilder(input_shape, weight_decay)
+    x = builder.apply_conv(builder.scaled_images, 16)
     for stage in range(3):
         for block in range((depth - 4) // 6):
-            x = _apply_wide_block(
-                factory, x, 16 * width * 2**stage, 2 if stage and not block else 1
-            )
-    logits = factory.apply_head(factory.apply_norm_relu(x), num_classes)
-    return keras.Model(images, logits, name=f"wrn_{depth}_{width}")
+            stride = 2 if stage and not block else 1
+            x = _apply_wide_block(builder, x, 16 * width * 2**stage, stride)
+    return builder.build_model(builder.apply_norm_relu(x), num_classes, f"wrn_{depth}_{width}")
 
 
 def _apply_resnet_block(
-    factory: LayerFactory, x: Tensor, width: int, stride: int, bottleneck: bool
+    builder: NetworkBuilder, x: Tensor, width: int, stride: int, bottleneck: bool
 ) -> Tensor:
-    branch = factory.apply_norm_relu(factory.apply_conv(x, width, 1)) if bottleneck else x
-    branch = factory.apply_norm_relu(factory.apply_conv(branch, width, stride=stride))
+    branch = builder.apply_conv_block(x, width, 1) if bottleneck else x
+    branch = builder.apply_conv_block(branch, width, stride=stride)
     width, size = (4 * width, 1) if bottleneck else (width, 3)
-    branch = factory.apply_norm(factory.apply_conv(branch, width, size))
+    branch = builder.apply_norm(builder.apply_conv(branch, width, size))
     if x.shape[get_channel_axis()] != width:
-        x = factory.apply_norm(factory.apply_conv(x, width, 1, stride))
+        x = builder.apply_norm(builder.apply_conv(x, width, 1, stride))
     return layers.ReLU()(layers.add([x, branch]))
 
 
@@ -128,17 +120,14 @@ def resnet(
     """
     if depth not in RESNET_BLOCKS:
         raise ValueError(f"`depth` must be one of {list(RESNET_BLOCKS)}. Received: {depth}")
-    factory = LayerFactory(weight_decay)
-    images, x = build_image_input(input_shape)
+    builder = NetworkBuilder(input_shape, weight_decay)
     if all(side and side <= 64 for side in input_shape):
-        x = factory.apply_norm_relu(factory.apply_conv(x, 64))
+        x = builder.apply_conv_block(builder.scaled_images, 64)
     else:
-        x = layers.MaxPooling2D(3, 2, padding="same")(
-            factory.apply_norm_relu(factory.apply_conv(x, 64, 7, 2))
-        )
+        x = builder.apply_conv_block(builder.scaled_images, 64, 7, 2)
+        x = layers.MaxPooling2D(3, 2, padding="same")(x)
     for stage, blocks in enumerate(RESNET_BLOCKS[depth]):
         for block in range(blocks):
-            x = _apply_resnet_block(
-                factory, x, 64 * 2**stage, 2 if stage and not block else 1, depth >= 50
-            )
-    return keras.Model(images, factory.apply_head(x, num_classes), name=f"resnet_{depth}")
+            stride = 2 if stage and not block else 1
+            x = _apply_resnet_block(builder, x, 64 * 2**stage, stride, bottleneck=depth >= 50)
+    return builder.build_model(x, num_classes, f"resnet_{depth}")

@@ -5,12 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_selectaugment.networks.layer_factory import (
-    LayerFactory,
-    Shape,
-    build_image_input,
-    get_channel_axis,
-)
+from keras_selectaugment.networks.builder import NetworkBuilder, Shape, get_channel_axis
 from keras_selectaugment.rng import Tensor
 
 
@@ -43,17 +38,17 @@ class Shake(layers.Layer):
         return {**super().get_config(), "seed": self.seed}
 
 
-def _apply_branch(factory: LayerFactory, x: Tensor, width: int, stride: int) -> Tensor:
-    x = factory.apply_norm_relu(factory.apply_conv(layers.ReLU()(x), width, stride=stride))
-    return factory.apply_norm(factory.apply_conv(x, width))
+def _apply_branch(builder: NetworkBuilder, x: Tensor, width: int, stride: int) -> Tensor:
+    x = builder.apply_conv_block(layers.ReLU()(x), width, stride=stride)
+    return builder.apply_norm(builder.apply_conv(x, width))
 
 
-def _apply_shortcut(factory: LayerFactory, x: Tensor, width: int, stride: int) -> Tensor:
+def _apply_shortcut(builder: NetworkBuilder, x: Tensor, width: int, stride: int) -> Tensor:
     """Join two strided 1 x 1 convolutions, the second of the map shifted by one pixel."""
     x = layers.ReLU()(x)
     shifted = layers.Cropping2D(((1, 0), (1, 0)))(layers.ZeroPadding2D(((0, 1), (0, 1)))(x))
-    halves = [factory.apply_conv(path, width // 2, 1, stride) for path in (x, shifted)]
-    return factory.apply_norm(layers.concatenate(halves, axis=get_channel_axis()))
+    halves = [builder.apply_conv(path, width // 2, 1, stride) for path in (x, shifted)]
+    return builder.apply_norm(layers.concatenate(halves, axis=get_channel_axis()))
 
 
 def shake_shake(
@@ -82,15 +77,13 @@ def shake_shake(
         raise ValueError(
             f"`width` must be even and `depth` 6n + 2. Received: width={width}, depth={depth}"
         )
-    factory = LayerFactory(weight_decay)
-    images, x = build_image_input(input_shape)
-    x = factory.apply_norm(factory.apply_conv(x, 16))
+    builder = NetworkBuilder(input_shape, weight_decay)
+    x = builder.apply_norm(builder.apply_conv(builder.scaled_images, 16))
     for stage in range(3):
         for block in range((depth - 2) // 6):
             filters, stride = width * 2**stage, 2 if stage and not block else 1
-            blend = Shake()([_apply_branch(factory, x, filters, stride) for _ in range(2)])
+            blend = Shake()([_apply_branch(builder, x, filters, stride) for _ in range(2)])
             if stride > 1 or x.shape[get_channel_axis()] != filters:
-                x = _apply_shortcut(factory, x, filters, stride)
+                x = _apply_shortcut(builder, x, filters, stride)
             x = layers.add([x, blend])
-    logits = factory.apply_head(layers.ReLU()(x), num_classes)
-    return keras.Model(images, logits, name=f"shake_shake_{depth}_2x{width}d")
+    return builder.build_model(layers.ReLU()(x), num_classes, f"shake_shake_{depth}_2x{width}d")
