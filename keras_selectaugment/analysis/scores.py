@@ -73,10 +73,8 @@ class Scores:
 
     def compute_confusion_matrix(self) -> np.ndarray:
         """Return dense counts, indexed by the label's and the prediction's index in `classes`."""
-        classes = self.classes
-        counts = np.zeros((len(classes), len(classes)), int)
-        np.add.at(counts, tuple(np.searchsorted(classes, [self.labels, self.predicted])), 1)
-        return counts
+        levels = self.classes, self.classes
+        return stats.contingency.crosstab(self.labels, self.predicted, levels=levels).count
 
     def get_confused_pairs(self, count: int) -> list[tuple[tuple[int, int], int]]:
         """Return the `count` most frequent wrong (label, prediction) pairs, with their counts."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from keras_selectaugment.analysis.audit import FEATURE_RESOLUTION, audit_data, compute_features
-from keras_selectaugment.cli.options import HELP, Out, add_settings_options
+from keras_selectaugment.cli.options import DataSource, Out, add_settings_options
 from keras_selectaugment.cli.output import console, print_lines, print_table
 from keras_selectaugment.data import load_data
 from keras_selectaugment.data.outputs import check_outside
@@ -16,7 +16,7 @@ _PRINTED_FINDING_COUNT = 10
 
 @add_settings_options(*LAYOUT_OPTIONS)
 def audit(
-    data: Annotated[str, typer.Option(help=HELP["Data"]["data"])],
+    data: DataSource,
     out: Out,
     check_labels: Annotated[
         bool, typer.Option(help="Look for wrong labels too. This downloads DINOv2-small once.")
@@ -35,6 +35,6 @@ def audit(
         result = audit_data(dataset, compute_features(dataset) if check_labels else None)
     table_path, page_path = result.save(out)
     if findings := result.findings[:_PRINTED_FINDING_COUNT]:
-        rows = [(f.file, f.label, f.finding, f.detail) for f in findings]
+        rows = [(f.samples[0].file, f.samples[0].label, f.finding, f.detail) for f in findings]
         print_table([("File", "Label", "Finding", "Detail"), *rows], "The worst findings")
     print_lines(*result.describe(), f"Table: {table_path}", f"Page: {page_path}")

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from keras_selectaugment.cli.options import Out, Recipe, add_settings_options, parse_list
-from keras_selectaugment.cli.output import print_lines, print_table
-from keras_selectaugment.cli.progress import show_progress
+from keras_selectaugment.cli.output import print_lines, print_table, show_progress
 from keras_selectaugment.experiments import comparison
 from keras_selectaugment.experiments.tables import TABLES, Grid
 from keras_selectaugment.runs.device import describe_device

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from keras_selectaugment.cli.options import Out
-from keras_selectaugment.cli.output import print_lines, print_table
-from keras_selectaugment.cli.progress import show_progress
+from keras_selectaugment.cli.output import print_lines, print_table, show_progress
 from keras_selectaugment.experiments.demo import run_demo
 from keras_selectaugment.runs.device import describe_device
 

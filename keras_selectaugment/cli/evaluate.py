@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from keras_selectaugment.analysis.report_page import RunReport
-from keras_selectaugment.cli.options import HELP, RunPath, add_settings_options
+from keras_selectaugment.cli.options import DataSource, RunPath, add_settings_options
 from keras_selectaugment.cli.output import console, print_lines, print_table
 from keras_selectaugment.runs import Run
 from keras_selectaugment.runs.evaluation import evaluate_run
@@ -37,7 +37,7 @@ def print_report(report: RunReport) -> None:
 @add_settings_options(*LAYOUT_OPTIONS)
 def evaluate(
     run: RunPath,
-    data: Annotated[str, typer.Option(help=HELP["Data"]["data"])],
+    data: DataSource,
     out: Annotated[
         Path | None, typer.Option(help="The page to write; by default RUN/report-DATA.html.")
     ] = None,

@@ -96,12 +96,7 @@ HELP = {
     },
 }
 
-Labels = Annotated[str | None, typer.Option(help=HELP["Data"]["labels"])]
-LabelColumn = Annotated[str | None, typer.Option(help=HELP["Data"]["label_column"])]
-FileColumn = Annotated[str | None, typer.Option(help=HELP["Data"]["file_column"])]
-GroupColumn = Annotated[str | None, typer.Option(help=HELP["Data"]["group_column"])]
-GroupByDirectory = Annotated[bool | None, typer.Option(help=HELP["Data"]["group_by_directory"])]
-ClassLevel = Annotated[int | None, typer.Option(help=HELP["Data"]["class_level"])]
+DataSource = Annotated[str, typer.Option(help=HELP["Data"]["data"], rich_help_panel="Data")]
 RunPath = Annotated[Path, typer.Argument(help="The --out of a finished `train`.")]
 
 

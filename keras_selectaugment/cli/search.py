@@ -1,33 +1,27 @@
 """`selectaugment search`."""
 
+from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any
 
 import typer
-from rich.progress import Progress
 
-from keras_selectaugment.cli.options import (
-    HELP,
-    ClassLevel,
-    FileColumn,
-    GroupByDirectory,
-    GroupColumn,
-    LabelColumn,
-    Labels,
-    Out,
-)
-from keras_selectaugment.cli.output import console, print_lines
+from keras_selectaugment.cli.options import HELP, DataSource, Out, add_settings_options
+from keras_selectaugment.cli.output import build_progress, console, print_lines
 from keras_selectaugment.data import load_data
 from keras_selectaugment.data.outputs import check_outside
 from keras_selectaugment.runs.device import describe_device
+from keras_selectaugment.runs.settings import LAYOUT_OPTIONS
 
 
 def _build_option(panel: str, help_text: str) -> Any:
     return typer.Option(help=help_text, rich_help_panel=panel)
 
 
+@add_settings_options(*LAYOUT_OPTIONS)
 def search(
-    data: Annotated[str, _build_option("Data", HELP["Data"]["data"])],
+    context: typer.Context,
+    data: DataSource,
     out: Out,
     trials: Annotated[int, _build_option("Search", "Total number of policies to evaluate.")] = 60,
     sampler: Annotated[
@@ -42,12 +36,6 @@ def search(
     seed: Annotated[
         int, _build_option("Search", "Seed of the split, the child and the proposals.")
     ] = 0,
-    labels: Labels = None,
-    label_column: LabelColumn = None,
-    file_column: FileColumn = None,
-    group_column: GroupColumn = None,
-    group_by_directory: GroupByDirectory = None,
-    class_level: ClassLevel = None,
     image_size: Annotated[
         int | None, _build_option("Data", "Resize images to squares with this side length.")
     ] = None,
@@ -72,6 +60,7 @@ def search(
     name: Annotated[
         str, _build_option("Workers", "The study's name in the database.")
     ] = "autoaugment",
+    **layout: Any,
 ) -> None:
     """Search for an AutoAugment policy on your images, and write it to OUT/policy.json.
 
@@ -99,31 +88,15 @@ def search(
             validation_size=0,
             test_size=1,
             resize=resize,
-            labels=labels,
-            label_column=label_column,
-            file_column=file_column,
-            group_column=group_column,
-            group_by_directory=group_by_directory,
-            class_level=class_level,
+            **layout,
         )
         dataset = load_study_data(find_study(out.expanduser(), storage, name), load_source)
     print_lines(*dataset.notes, describe_device())
     x, y = dataset.train.arrays()
-    settings = Settings(
-        sampler=sampler,
-        reward=reward,
-        child=child,
-        epochs=epochs,
-        batch_size=batch_size,
-        train_size=train_size,
-        validation_size=validation_size,
-        flip=flip,
-        padding=min(x.shape[1:3]) // 8 if padding is None else padding,
-        prune=prune,
-        seed=seed,
-    )
+    values = context.params | {"padding": min(x.shape[1:3]) // 8 if padding is None else padding}
+    settings = Settings(**{f.name: values[f.name] for f in fields(Settings) if f.name in values})
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress_bar:
+    with build_progress() as progress_bar:
         task = progress_bar.add_task("Searching", total=trials)
 
         def print_progress(study: optuna.Study) -> None:

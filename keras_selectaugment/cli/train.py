@@ -8,8 +8,7 @@ import typer
 from keras_selectaugment import runs
 from keras_selectaugment.cli.evaluate import print_report
 from keras_selectaugment.cli.options import Out, Recipe, add_settings_options
-from keras_selectaugment.cli.output import print_lines, print_table
-from keras_selectaugment.cli.progress import show_progress
+from keras_selectaugment.cli.output import print_lines, print_table, show_progress
 from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
 
 

@@ -1,7 +1,6 @@
 """The data audit: duplicates, near-duplicates and suspected wrong labels."""
 
-from keras_selectaugment.analysis.audit.findings import Finding
 from keras_selectaugment.analysis.audit.label_scores import FEATURE_RESOLUTION, compute_features
-from keras_selectaugment.analysis.audit.report import Audit, audit_data
+from keras_selectaugment.analysis.audit.report import audit_data
 
-__all__ = ["FEATURE_RESOLUTION", "Audit", "Finding", "audit_data", "compute_features"]
+__all__ = ["FEATURE_RESOLUTION", "audit_data", "compute_features"]

@@ -13,71 +13,62 @@ LABEL_CONFLICT, LEAK, SUSPECT_LABEL, REDUNDANCY = range(4)
 """The severities, worst first."""
 
 
-class SampleId(NamedTuple):
+class Sample(NamedTuple):
+    file: str
     split: str
-    position: int
+    label: str
+    position: int  # In its split.
+    digest: int
 
 
 class Finding(NamedTuple):
     """A line of `audit.csv`, its severity, and the samples that the page shows for it."""
 
-    file: str
-    split: str
-    label: str
+    samples: tuple[Sample, ...]  # The line's sample, then its duplicate if it has one.
     finding: str  # "copy", "near_copy" or "suspect_label"
     detail: str
     severity: int
-    samples: tuple[SampleId, ...]  # This sample, then its duplicate if it has one.
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        sample = self.samples[0]
+        return sample.file, sample.split, sample.label, self.finding, self.detail
 
 
-class _Member(NamedTuple):
-    id: SampleId
-    file: str
-    label: str
-    digest: int
-
-
-def _list_members(data: Data, split_name: str) -> Iterator[_Member]:
+def _list_samples(data: Data, split_name: str) -> Iterator[Sample]:
     split = data.splits[split_name]
     for index, (name, label) in enumerate(zip(split.names, split.labels, strict=True)):
-        sample_id = SampleId(split_name, index)
-        yield _Member(sample_id, str(name), data.class_names[label], int(split.digests[index]))
+        yield Sample(str(name), split_name, data.class_names[label], index, split.digests[index])
 
 
-def _describe_cluster(members: list[_Member]) -> Iterator[Finding]:
+def _describe_cluster(members: list[Sample]) -> Iterator[Finding]:
     """Yield a finding for each member, paired with the other member that matters most."""
     # Two members for each combination suffice, which keeps a large cluster linear.
-    by_kind: dict[tuple, list[_Member]] = defaultdict(list)
-    by_digest: dict[int, dict[tuple, list[_Member]]] = defaultdict(lambda: defaultdict(list))
+    by_kind: dict[tuple, list[Sample]] = defaultdict(list)
+    by_digest: dict[int, dict[tuple, list[Sample]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
-        kind = member.label, member.id.split
+        kind = member.label, member.split
         by_kind[kind].append(member)
         by_digest[member.digest][kind].append(member)
     for member in members:
         groups = [*by_digest[member.digest].values(), *by_kind.values()]
         other = min(
             (other for group in groups for other in group[:2] if other is not member),
-            key=lambda other: (other.label == member.label, other.id.split == member.id.split),
+            key=lambda other: (other.label == member.label, other.split == member.split),
         )
-        severity = LEAK if other.id.split != member.id.split else REDUNDANCY
+        severity = LEAK if other.split != member.split else REDUNDANCY
         severity = LABEL_CONFLICT if other.label != member.label else severity
         is_exact = other.digest == member.digest
-        detail = (
-            f"{'same pixels as' if is_exact else 'nearly the same as'} {other.file} "
-            f"({other.id.split}, {other.label})"
-        )
-        finding = "copy" if is_exact else "near_copy"
-        samples = member.id, other.id
-        yield Finding(
-            member.file, member.id.split, member.label, finding, detail, severity, samples
-        )
+        relation = "same pixels as" if is_exact else "nearly the same as"
+        detail = f"{relation} {other.file} ({other.split}, {other.label})"
+        yield Finding((member, other), "copy" if is_exact else "near_copy", detail, severity)
 
 
 def find_duplicates(data: Data) -> Iterator[Finding]:
     """Yield a finding for each sample that has a duplicate or a near-duplicate, by cluster."""
     clusters = defaultdict(list)
     for name, split in data.splits.items():
-        for cluster_id, member in zip(split.duplicate_ids, _list_members(data, name), strict=True):
+        for cluster_id, member in zip(split.duplicate_ids, _list_samples(data, name), strict=True):
             clusters[cluster_id].append(member)
     for members in clusters.values():
         if len(members) > 1:
@@ -97,13 +88,8 @@ def find_suspect_labels(data: Data, features: Mapping[str, np.ndarray]) -> Itera
         np.concatenate([split.labels for split in splits]),
         np.concatenate([split.duplicate_ids for split in splits]),
     )
-    members = [member for name in features for member in _list_members(data, name)]
+    members = [member for name in features for member in _list_samples(data, name)]
     for index in np.argsort(-scores.error_odds, kind="stable")[: scores.suspect_mask.sum()]:
-        sample_id, file, label, _ = members[index]
-        detail = (
-            f"looks like {data.class_names[scores.other_classes[index]]} "
-            f"({scores.other_probabilities[index]:.0%})"
-        )
-        yield Finding(
-            file, sample_id.split, label, "suspect_label", detail, SUSPECT_LABEL, (sample_id,)
-        )
+        other_class = data.class_names[scores.other_classes[index]]
+        detail = f"looks like {other_class} ({scores.other_probabilities[index]:.0%})"
+        yield Finding((members[index],), "suspect_label", detail, SUSPECT_LABEL)

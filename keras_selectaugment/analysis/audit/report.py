@@ -52,10 +52,8 @@ class Audit:
 
     def save(self, directory: str | Path) -> tuple[Path, Path]:
         """Write `audit.csv` and `audit.html` to `directory`, and return their paths."""
-        directory, page = (
-            Path(directory).expanduser(),
-            render_page("Data audit", self._render_body()),
-        )
+        directory = Path(directory).expanduser()
+        page = render_page("Data audit", self._render_body())
         return (
             save_output(directory / "audit.csv", self._write_csv),
             save_output(directory / "audit.html", lambda path: path.write_text(page, "utf-8")),
@@ -65,8 +63,7 @@ class Audit:
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(COLUMNS)
-            for finding in self.findings:
-                writer.writerow(escape_cell(getattr(finding, column)) for column in COLUMNS)
+            writer.writerows(map(escape_cell, finding.cells) for finding in self.findings)
 
     def _render_body(self) -> Iterator[str]:
         yield "<h1>Data audit</h1>"
@@ -79,9 +76,8 @@ class Audit:
                     section.setdefault(frozenset(finding.samples), finding)
             if section:
                 yield f"<h2>{title}</h2>"
-                yield from map(
-                    self._render_finding, list(section.values())[:MAX_FINDINGS_PER_SECTION]
-                )
+                shown = list(section.values())[:MAX_FINDINGS_PER_SECTION]
+                yield from map(self._render_finding, shown)
             if len(section) > MAX_FINDINGS_PER_SECTION:
                 yield f"<p>{len(section) - MAX_FINDINGS_PER_SECTION:,} more are in audit.csv.</p>"
         yield "<h2>The data</h2><ul>"
@@ -89,13 +85,13 @@ class Audit:
         yield "</ul>"
 
     def _render_finding(self, finding: Finding) -> str:
-        images = []
-        for split_name, position in finding.samples:
-            sample = self.data.splits[split_name].take(slice(position, position + 1))
-            images.append(render_pixels(sample.arrays()[0][0], str(sample.names[0])))
+        images, sample = [], finding.samples[0]
+        for file, split, _, position, _ in finding.samples:
+            (pixels,), _ = self.data.splits[split].take(slice(position, position + 1)).arrays()
+            images.append(render_pixels(pixels, file))
         return (
             f'<figure style="width: {144 * len(images)}px">{"".join(images)}<figcaption>'
-            f"<b>{escape(finding.label)}</b>: {escape(finding.file)} ({finding.split})<br>"
+            f"<b>{escape(sample.label)}</b>: {escape(sample.file)} ({sample.split})<br>"
             f"<small>{escape(finding.detail)}</small></figcaption></figure>"
         )
 
