@@ -5,9 +5,11 @@ with and without XLA, and from one backend to another. These functions give the 
 everywhere, and the only random state of a training run is its seed and its step count.
 """
 
+import contextlib
 import contextvars
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,3 +93,16 @@ def sample_categorical(seed: Tensor, weights: Tensor, sample_count: Tensor) -> T
     edges = ops.cumsum(weights)
     positions = uniform(seed, (sample_count, 1)) * edges[-1]
     return ops.sum(ops.cast(positions >= edges[:-1], "int32"), axis=1)
+
+
+@contextlib.contextmanager
+def seed_python_generators(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python and NumPy, and restore their states afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

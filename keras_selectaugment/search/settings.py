@@ -8,6 +8,7 @@ from typing import NamedTuple
 import keras
 
 from keras_selectaugment import networks
+from keras_selectaugment.augment.validation import check_choice
 from keras_selectaugment.search.samplers import SAMPLER_NAMES
 
 
@@ -22,11 +23,6 @@ class ChildConfig(NamedTuple):
 CHILD_CONFIGS = {
     "small_cnn": ChildConfig(networks.small_cnn, 0.1, 1e-3),
     "wrn-40-2": ChildConfig(partial(networks.wide_resnet, 40, 2), 0.05, 5e-4),
-}
-_ALLOWED_VALUES = {
-    "sampler": SAMPLER_NAMES,
-    "reward": ("scratch", "fast"),
-    "child": tuple(CHILD_CONFIGS),
 }
 _MIN_VALUES = {
     "epochs": 1,
@@ -83,12 +79,9 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, allowed_values in _ALLOWED_VALUES.items():
-            if (value := getattr(self, name)) not in allowed_values:
-                raise ValueError(
-                    f"`{name}` must be one of {', '.join(allowed_values)}. "
-                    f"Received: {name}={value!r}"
-                )
+        check_choice("sampler", self.sampler, SAMPLER_NAMES)
+        check_choice("reward", self.reward, ("scratch", "fast"))
+        check_choice("child", self.child, CHILD_CONFIGS)
         for name, min_value in _MIN_VALUES.items():
             value = getattr(self, name)
             if not isinstance(value, int) or not min_value <= value < 2**31:

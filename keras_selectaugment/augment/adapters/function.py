@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -15,20 +15,7 @@ from keras import ops
 from keras_selectaugment.augment.adapters import introspection
 from keras_selectaugment.augment.base import register
 from keras_selectaugment.backend import host, kernels, private
-from keras_selectaugment.rng import Tensor
-
-
-@contextlib.contextmanager
-def _seed_python_generators(seed: int) -> Iterator[None]:
-    """Seed the global generators of Python and NumPy, and restore their states afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+from keras_selectaugment.rng import Tensor, seed_python_generators
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +86,7 @@ class Function(keras.layers.Layer):
         self, images: np.ndarray, seed: int, is_per_image: bool = False
     ) -> np.ndarray:
         function, images = self._get_function(), np.array(images)  # it may write into its input
-        with _seed_python_generators(seed):
+        with seed_python_generators(seed):
             if not is_per_image:
                 return _to_array(function(images))
             results = [_to_array(function(image)) for image in images]
@@ -120,7 +107,7 @@ class Function(keras.layers.Layer):
                     self._call_with_arrays, images, seed, is_per_image
                 )
                 if isinstance(result, Exception) and not is_per_image:  # it may need tensors
-                    with _seed_python_generators(seed):
+                    with seed_python_generators(seed):
                         return _to_array(function(ops.convert_to_tensor(images)))
             if isinstance(result, Exception):
                 raise result
@@ -160,9 +147,9 @@ class Function(keras.layers.Layer):
         images, dtype = ops.convert_to_tensor(images), self.generator.state.dtype
         trace = kernels.convert_control_flow if kernels.TENSORFLOW else kernels.jit
         traced = trace(lambda seed, images: self.stateless_call([], [seed], images)[0])
-        with _seed_python_generators(0):
+        with seed_python_generators(0):
             first_values = random.random(), np.random.random()
-        with _seed_python_generators(0):
+        with seed_python_generators(0):
             is_random_when_traced = introspection.call_or_error(
                 introspection.is_random,
                 lambda n: traced(ops.convert_to_tensor([n, 0], dtype), images),

@@ -1,7 +1,6 @@
 """Training and evaluating the child network under a policy."""
 
 import itertools
-import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from keras_selectaugment.augment.pixel_range import UINT8_RANGE
 from keras_selectaugment.augment.policies.layers import apply_policy
 from keras_selectaugment.augment.policies.tables import Policy, build_policy_table
 from keras_selectaugment.backend import kernels
-from keras_selectaugment.rng import Tensor, fold
+from keras_selectaugment.rng import Tensor, fold, seed_python_generators
 from keras_selectaugment.search.child.dataset import ChildDataset
 from keras_selectaugment.search.settings import CHILD_CONFIGS, Settings
 from keras_selectaugment.training.shuffling import compute_permutation
@@ -43,18 +42,14 @@ class ChildNetwork:
         self._compiled_augment_batch = kernels.jit(self._augment_batch)
         self._axes = infer_axes(dataset.x_train.shape, keras.config.image_data_format())
 
-        # Keras seeds initializers and layers from the `random` module, whose state is the caller's.
-        caller_state = random.getstate()
-        random.seed(settings.seed)
-        try:
+        # Keras seeds initializers and layers from the `random` module.
+        with seed_python_generators(settings.seed):
             self.model = self._config.build_network(
                 input_shape=from_batch(dataset.x_train[:1], self._axes).shape[1:],
                 num_classes=int(dataset.y_train.max()) + 1,
                 weight_decay=self._config.weight_decay,
             )
             self._flip_crop = FlipCrop(padding=settings.padding, flip=settings.flip)
-        finally:
-            random.setstate(caller_state)
         self.model.compile(
             keras.optimizers.SGD(self._config.peak_learning_rate, momentum=0.9, nesterov=True),
             keras.losses.SparseCategoricalCrossentropy(from_logits=True),
