@@ -57,10 +57,7 @@ def build_plain_model(model: keras.Model, preprocessing: Preprocessing, path: An
         raise ValueError(
             f"{path}: the .h5 format cannot hold {unsupported}. Use a name ending in .keras."
         )
-    inputs, outputs = classifier.inputs[0], classifier.outputs[0]
-    if not isinstance(classifier, keras.Sequential):  # which has only the lists
-        inputs, outputs = classifier.input, classifier.output
-    plain = keras.Model(inputs, outputs, name=classifier.name)
+    plain = keras.Model(model.input, model.output, name=classifier.name)
     if model.compiled:
         plain.compile(**get_compile_arguments(model) | {"optimizer": model.optimizer})
     return plain

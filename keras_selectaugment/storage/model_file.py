@@ -56,9 +56,8 @@ class RunState(RunVariables):
         self.set_progress(**dict(zip(PROGRESS_FIELDS, progress, strict=False)))
         for key, variable in self.get_variables().items():
             variable.assign(stored[key].astype(variable.dtype))
-        if (
-            self.average
-        ):  # Keras loads attributes in alphabetical order, so the classifier is loaded
+        # Keras loads attributes in alphabetical order, so the classifier is already loaded.
+        if self.average:
             values = {name.removeprefix(_AVERAGE): np.asarray(store[name]) for name in average}
             self.average.load_dict(self._access, values)
 

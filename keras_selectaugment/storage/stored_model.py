@@ -82,9 +82,8 @@ class StoredModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         parts = {"classifier": self.classifier, **self._arguments.get_config()}
-        if (
-            self._preprocessing.may_have_stages
-        ):  # Keras hands no build config to a model that is built
+        # Keras hands no build config to a model that is built.
+        if self._preprocessing.may_have_stages:
             parts["build_config"] = self.get_build_config()
         return {"name": self.name, **keras.saving.serialize_keras_object(parts)}
 

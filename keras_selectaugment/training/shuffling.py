@@ -39,9 +39,8 @@ class Shuffler:
     ) -> None:
         self.fill_remainder, self.shuffle = fill_remainder, shuffle
         self.sample_count, self.batch_size, self.seed = sample_count, batch_size, seed
-        self.steps_per_pass = (math.floor if drop_remainder else math.ceil)(
-            sample_count / batch_size
-        )
+        round_steps = math.floor if drop_remainder else math.ceil
+        self.steps_per_pass = round_steps(sample_count / batch_size)
         self.steps_per_epoch = min(steps_per_epoch or self.steps_per_pass, self.steps_per_pass)
         self.set_epoch(0)
 

@@ -9,11 +9,7 @@ from keras_selectaugment.selectors.paper.perceptron import (
     gather_actions,
     sample_actions,
 )
-from keras_selectaugment.selectors.protocol import (
-    Choice,
-    Observation,
-    State,
-)
+from keras_selectaugment.selectors.protocol import Choice, Observation, State
 
 
 class OperationPolicy(Child):
@@ -25,9 +21,8 @@ class OperationPolicy(Child):
     def act(
         self, state: State, observation: Observation, choice: Choice, seed: Tensor
     ) -> tuple[Choice, State]:
-        return choice._replace(
-            operation=sample_actions(self.compute_logits(state, observation), seed)
-        ), {}
+        operation = sample_actions(self.compute_logits(state, observation), seed)
+        return choice._replace(operation=operation), {}
 
     def evaluate_action(self, logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
         return gather_actions(ops.log_softmax(logits), choice.operation), choice.selected
@@ -43,9 +38,8 @@ class JointSamples(Child):
         self, state: State, observation: Observation, choice: Choice, seed: Tensor
     ) -> tuple[Choice, State]:
         logits = self.compute_logits(state, observation)
-        return choice._replace(selected=sample_actions(logits, seed) == 1), {
-            "log/policy_entropy": compute_entropy(logits)
-        }
+        logs = {"log/policy_entropy": compute_entropy(logits)}
+        return choice._replace(selected=sample_actions(logits, seed) == 1), logs
 
     def evaluate_action(self, logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
         actions = ops.cast(choice.selected, "int32")

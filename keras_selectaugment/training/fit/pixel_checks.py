@@ -77,9 +77,8 @@ def check_scale_is_kept(
                 images = _apply_stages(chain.stages[:index], x[:8])
                 clean = _apply_stages([stage], images)
                 for seed_offset in range(_DRY_RUN_COUNT):
-                    changed = ops.convert_to_numpy(
-                        by_stage[stage].dry_run(images, seed_offset).images
-                    )
+                    augmented = by_stage[stage].dry_run(images, seed_offset)
+                    changed = ops.convert_to_numpy(augmented.images)
                     if not have_different_scales(clean, changed):
                         break
                 else:
@@ -141,11 +140,8 @@ def _get_value_ranges(stage: Stage) -> Iterator[tuple[keras.Layer, ValueRange]]:
         declared_range = getattr(inner, "value_range", None)
         if isinstance(inner, Augmentation):
             if inner.needs_value_range:
-                yield (
-                    inner,
-                    declared_range
-                    or (stage.input_spec.value_range if inner is stage.layer else UINT8_RANGE),
-                )
+                default = stage.input_spec.value_range if inner is stage.layer else UINT8_RANGE
+                yield inner, declared_range or default
         elif declared_range is not None:
             yield inner, tuple(declared_range)
 
