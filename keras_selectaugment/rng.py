@@ -48,20 +48,11 @@ def fold(seed: Tensor, index: Tensor) -> Tensor:
 
 
 def uniform(seed: Tensor, shape: Sequence[Tensor]) -> Tensor:
-    """Sample uniformly from the open interval (0, 1), identically on every backend.
+    """Sample float32 values uniformly from the open interval (0, 1), identically on every backend.
 
     Args:
         seed: An int32 tensor of shape `(2,)`, such as the one that `Augmentation.transform` gets.
         shape: The shape of the result. Its entries may be int32 scalar tensors.
-
-    Returns:
-        A float32 tensor of shape `shape`.
-
-    Example:
-
-    ```python
-    flip_mask = uniform(seed, ops.shape(images)[:1]) < 0.5
-    ```
     """
     counter = ops.arange(math.prod(shape), dtype="int32")
     bits = hash_int32(hash_int32(counter + seed[0]) ^ seed[1])

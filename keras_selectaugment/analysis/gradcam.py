@@ -36,12 +36,6 @@ def grad_cam(
 
     Returns:
         An array of shape `(N, H, W)` with values from 0 to 1.
-
-    Example:
-
-    ```python
-    heatmaps = grad_cam(model.classifier, x_test[:6], y_test[:6])
-    ```
     """
     inputs = ops.convert_to_tensor(np.asarray(images, "float32"))
     leaf_layers = [leaf for leaf in flatten_layers(classifier) if len(flatten_layers(leaf)) == 1]

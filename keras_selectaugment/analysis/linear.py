@@ -13,18 +13,11 @@ def fit_linear_classifier(
     l2_penalty: float = 1.0,
     sample_weight: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a multinomial logistic regression, whose logits are `features @ kernel + bias`.
+    """Return `kernel` and `bias` of a logistic regression with logits `features @ kernel + bias`.
 
-    Args:
-        features: Floats of shape `(sample_count, feature_count)`.
-        labels: Class indices. At least two classes must occur.
-        class_count: The number of logits. A class without samples gets a probability near 0.
-        l2_penalty: The weight of the L2 term against the summed loss. The features are first
-            scaled to a fixed total variance, so one value suits every network.
-        sample_weight: A weight for each sample.
-
-    Returns:
-        `kernel` of shape `(feature_count, class_count)` and `bias` of shape `(class_count,)`.
+    At least two classes must occur in `labels`. A class without samples gets a probability near 0.
+    `l2_penalty` weighs the L2 term against the summed loss. The features are first scaled to a
+    fixed total variance, so one value suits every network.
     """
     mean = features.mean(axis=0)
     # The lower bound keeps the kernel finite if the features are constant.

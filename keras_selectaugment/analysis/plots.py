@@ -69,9 +69,6 @@ def plot_preview(
         class_names: The name of each class index. By default, the indices are shown.
         value_range: The minimum and maximum pixel value.
 
-    Returns:
-        A Matplotlib figure.
-
     Example:
 
     ```python
@@ -103,16 +100,6 @@ def plot_ratio(histories: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure
 
     Args:
         histories: A mapping from the name of a run to the `history.history` of its `fit`.
-
-    Returns:
-        A Matplotlib figure.
-
-    Example:
-
-    ```python
-    history = model.fit(x_train, y_train, epochs=20)
-    plot_ratio({"CutMix": history.history})
-    ```
     """
     figure = _create_figure(8, 4)
     axes = figure.subplots()
@@ -161,19 +148,9 @@ def plot_selection_rates(
 
     Args:
         labels: Class indices of shape `(N,)`, or one-hot vectors.
-        selected: A boolean mask of shape `(N,)`, or `(snapshot_count, N)` for several steps.
+        selected: A boolean mask of shape `(N,)`, or `(snapshot_count, N)` for several steps,
+            such as `SelectionLog.selected`.
         class_names: The name of each class index. By default, the indices are shown.
-
-    Returns:
-        A Matplotlib figure.
-
-    Example:
-
-    ```python
-    log = SelectionLog(x_train[:256], y_train[:256])
-    model.fit(x_train, y_train, epochs=20, callbacks=[log])
-    plot_selection_rates(log.y, log.selected)
-    ```
     """
     rates = sorted(selection_rates(labels, selected).items(), key=lambda item: item[1])
     plotted_rates = rates if len(rates) <= 40 else rates[:20] + rates[-20:]
@@ -204,21 +181,12 @@ def plot_grad_cam(
     """Plot each image next to each classifier's Grad-CAM heatmap (Figure 4 of the paper).
 
     Args:
-        classifiers: A mapping from a column title to a model.
+        classifiers: A mapping from a column title to a model, such as `model.classifier`.
         images: A batch of the classifiers' inputs.
         labels: Class indices of shape `(N,)`, or one-hot vectors.
         class_names: The name of each class index. By default, the indices are shown.
         value_range: The minimum and maximum pixel value.
         layer: The name of the layer whose output is explained, as in `grad_cam`.
-
-    Returns:
-        A Matplotlib figure.
-
-    Example:
-
-    ```python
-    plot_grad_cam({"baseline": baseline, "selected": model.classifier}, x_test[:6], y_test[:6])
-    ```
     """
     column_count = len(classifiers) + 1
     figure = _create_figure(1.6 * column_count + 0.4, 1.6 * len(images) + 0.4)
@@ -240,20 +208,11 @@ def plot_tsne(
     """Plot a t-SNE embedding of each set of features (Figures 7 and 8 of the paper).
 
     Args:
-        features: A mapping from a title to an array of shape `(N, feature_count)`. All arrays
-            describe the same samples.
+        features: A mapping from a title to an array of shape `(N, feature_count)`, such as
+            `model.features(x)`. All arrays describe the same samples.
         labels: Class indices of shape `(N,)`, or one-hot vectors. As in the paper, only ten
             classes are plotted: those with the lowest indices.
         class_names: The name of each class index. By default, the indices are shown.
-
-    Returns:
-        A Matplotlib figure.
-
-    Example:
-
-    ```python
-    plot_tsne({"test images": model.features(x_test[:500])}, y_test[:500])
-    ```
     """
     labels = to_single_labels(labels)
     classes = np.unique(labels)[:10]
@@ -280,9 +239,6 @@ def plot_centroid_distances(features: Mapping[str, np.ndarray], labels: np.ndarr
             describe the same samples. The first, without augmentation, defines the centroids.
         labels: Class indices of shape `(N,)`, or one-hot vectors.
 
-    Returns:
-        A Matplotlib figure.
-
     Example:
 
     ```python
@@ -308,14 +264,11 @@ def plot_centroid_distances(features: Mapping[str, np.ndarray], labels: np.ndarr
 
 
 def selection_rates(labels: np.ndarray, selected: np.ndarray) -> dict[int, float]:
-    """Compute the fraction of each class's samples that were selected for augmentation.
+    """Return for each class index the fraction of its samples that were selected.
 
     Args:
         labels: Class indices of shape `(N,)`, or one-hot vectors.
         selected: A boolean mask of shape `(N,)`, or `(snapshot_count, N)` for several steps.
-
-    Returns:
-        A dict from each class index in `labels` to a fraction from 0 to 1.
 
     Example:
 
@@ -336,9 +289,6 @@ def centroid_distances(
         labels: Class indices of shape `(N,)`, or one-hot vectors.
         clean: The features of the same samples without augmentation, from which the centroids
             are computed. Defaults to `features`.
-
-    Returns:
-        An array of shape `(N,)`.
 
     Example:
 

@@ -34,15 +34,13 @@ class SelectionLog(keras.callbacks.Callback):
         batch_size: The batch size of `fit`.
         times: The number of evenly spaced epochs to record.
 
-    Returns:
-        A callback for `fit`. Afterwards, `selected` and `example()` provide the plots' arguments.
-
     Example:
 
     ```python
     log = SelectionLog(x_train[:256], y_train[:256], batch_size=32)
     model.fit(x_train, y_train, batch_size=32, epochs=20, callbacks=[log])
     plot_selection_rates(log.y, log.selected)
+    plot_preview(*log.example())
     ```
     """
 
@@ -84,18 +82,9 @@ class SelectionLog(keras.callbacks.Callback):
         return np.stack([self.snapshots[epoch].selected for epoch in sorted(self.snapshots)])
 
     def example(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Return up to 24 samples of the last snapshot with at least 12 selected samples.
+        """Return `(before, after, selected, labels)` of up to 24 samples, for `plot_preview`.
 
-        If there is no such snapshot, the one with the most selected samples is used.
-
-        Returns:
-            The tuple `(before, after, selected, labels)`: the arguments of `plot_preview`.
-
-        Example:
-
-        ```python
-        plot_preview(*log.example())
-        ```
+        They are from the last snapshot with at least 12 selected samples, or else the most.
         """
         latest_first = [self.snapshots[epoch] for epoch in sorted(self.snapshots, reverse=True)]
         selected, indices, images = max(

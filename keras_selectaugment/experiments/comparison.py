@@ -61,11 +61,8 @@ def compare(
 ) -> list[ResultTable]:
     """Train the tables' cells under `output_directory/runs`, and write the tables beside them.
 
-    Args:
-        recipe: It also selects the published values. Without it or `pretrained`, "scratch".
-        watch: As in `train_model`. The selection figures need it.
-        log: Receives each line of text.
-        **options: Those of `runs.train`, for all cells.
+    `recipe` also selects the published values. Without it or `pretrained`, it is "scratch".
+    `watch` is as in `train_model`, and `options` are those of `runs.train`, for all cells.
     """
     directory, seeds = Path(output_directory).expanduser(), list(dict.fromkeys(seeds))
     for table in tables:

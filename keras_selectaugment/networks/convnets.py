@@ -22,15 +22,9 @@ def small_cnn(
     """Build four 3 x 3 convolutions and a linear classifier: about 0.15M parameters.
 
     Args:
-        input_shape: The shape of one image.
+        input_shape: The shape of one image, whose pixels run from 0 to 255.
         num_classes: The number of logits.
         weight_decay: The L2 coefficient in the gradient.
-
-    Returns:
-        A model from pixels in 0-255 to logits.
-
-    Example:
-        >>> classifier = ksa.networks.small_cnn((28, 28, 1), num_classes=10)
     """
     builder = NetworkBuilder(input_shape, weight_decay, initializer="glorot_uniform")
     x = builder.scaled_images
@@ -61,15 +55,9 @@ def wide_resnet(
     Args:
         depth: 6n + 4, for n blocks in each stage.
         width: The multiplier of the filter counts.
-        input_shape: The shape of one image.
+        input_shape: The shape of one image, whose pixels run from 0 to 255.
         num_classes: The number of logits.
         weight_decay: The L2 coefficient in the gradient.
-
-    Returns:
-        A model from pixels in 0-255 to logits.
-
-    Example:
-        >>> classifier = ksa.networks.wide_resnet(28, 10, weight_decay=5e-4)
     """
     if depth < 10 or depth % 6 != 4:
         raise ValueError(f"`depth` must be 6n + 4 (10, 16, 22, 28, ...). Received: {depth}")
@@ -108,15 +96,9 @@ def resnet(
 
     Args:
         depth: 18, 34, 50, 101, 152 or 200.
-        input_shape: The shape of one image.
+        input_shape: The shape of one image, whose pixels run from 0 to 255.
         num_classes: The number of logits.
         weight_decay: The L2 coefficient in the gradient.
-
-    Returns:
-        A model from pixels in 0-255 to logits.
-
-    Example:
-        >>> classifier = ksa.networks.resnet(18, (64, 64, 3), num_classes=5)
     """
     if depth not in RESNET_BLOCKS:
         raise ValueError(f"`depth` must be one of {list(RESNET_BLOCKS)}. Received: {depth}")

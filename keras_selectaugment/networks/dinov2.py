@@ -139,16 +139,10 @@ def _load_weights(backbone: keras.Model, path: str | Path, grid: tuple[int, int]
 def build_backbone(
     input_shape: Any, weights: str | Path | None, resolution: int | None = None
 ) -> keras.Model:
-    """Return a model from pixels in 0-255 to the class token and the mean patch token.
+    """Return a model from pixels in 0-255 to the class token and the mean patch token, joined.
 
-    Args:
-        input_shape: `(height, width, channels)`, with 1 or 3 channels.
-        weights: The path of a `model.safetensors`, or `None` for random weights.
-        resolution: The model scales its input so that `sqrt(height * width)` is about this.
-            By default each side is only rounded to a multiple of `PATCH_SIZE`.
-
-    Returns:
-        A model whose output has the shape `(batch_size, 2 * WIDTH)`, class token first.
+    `input_shape` is `(H, W, C)`, and `weights` is a `model.safetensors` or None for random ones.
+    The input is scaled so that `sqrt(H * W)` is about `resolution`, and always to whole patches.
     """
     height, width, channels = input_shape
     if channels not in (1, 3):

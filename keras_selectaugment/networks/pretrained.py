@@ -175,7 +175,7 @@ def pretrained(
     weights: str | None = "imagenet",
     resolution: int | None = None,
 ) -> keras.Model:
-    """Build a pretrained network with a new last layer. Every layer is trainable.
+    """Build a pretrained network of 0-255 pixels with a new last layer. All layers train.
 
     Args:
         name: "dinov2-small"; a function of `keras.applications`, such as "ResNet50"; or a KerasHub
@@ -187,12 +187,6 @@ def pretrained(
         weights: "imagenet" downloads the published weights, and `None` leaves them random. Or a
             path: DINOv2's `model.safetensors`, or an application's weights without the top.
         resolution: For "dinov2-small", the side to which the network scales its input.
-
-    Returns:
-        A model from pixels in 0-255 to logits.
-
-    Example:
-        >>> classifier = ksa.networks.pretrained("dinov2-small", (140, 140, 3), num_classes=5)
     """
     if resolution and name != dinov2.NAME:
         raise ValueError(f"`resolution` requires name={dinov2.NAME!r}. Received: name={name!r}")

@@ -62,16 +62,10 @@ def shake_shake(
 
     Args:
         width: The first stage's filter count, an even number. The paper's are 32 and 96.
-        input_shape: The shape of one image.
+        input_shape: The shape of one image, whose pixels run from 0 to 255.
         num_classes: The number of logits.
         weight_decay: The L2 coefficient in the gradient.
         depth: 6n + 2, for n blocks in each stage.
-
-    Returns:
-        A model from pixels in 0-255 to logits.
-
-    Example:
-        >>> classifier = ksa.networks.shake_shake(96, num_classes=100)
     """
     if depth < 8 or depth % 6 != 2 or width % 2:
         raise ValueError(

@@ -12,15 +12,6 @@ def random_policy(count: int = 25, seed: int = 0) -> Policy:
     Args:
         count: The number of sub-policies, at least 1.
         seed: The random seed.
-
-    Returns:
-        A list of `count` sub-policies, each two `(operation, probability, level)` tuples.
-
-    Example:
-
-    ```python
-    layer = ksa.augment.AutoAugment(policy=ablations.random_policy(25, seed=0))
-    ```
     """
     if count < 1:
         raise ValueError(f"A policy needs at least one sub-policy. Received: count={count}")
@@ -29,20 +20,11 @@ def random_policy(count: int = 25, seed: int = 0) -> Policy:
 
 
 def randomize(policy: Policy, seed: int = 0) -> Policy:
-    """Keep the operations of a policy, and sample their probabilities and levels uniformly.
+    """Return a policy with the same operations, and uniformly sampled probabilities and levels.
 
     Args:
         policy: A list of sub-policies.
         seed: The random seed.
-
-    Returns:
-        A new list of sub-policies with the same operations in the same order.
-
-    Example:
-
-    ```python
-    policy = ablations.randomize(ksa.augment.AutoAugment("found/policy.json").policy, seed=0)
-    ```
     """
     return [
         tuple(
@@ -54,21 +36,12 @@ def randomize(policy: Policy, seed: int = 0) -> Policy:
 
 
 def subset(policy: Policy, count: int, seed: int = 0) -> Policy:
-    """Sample some of the sub-policies of a policy, without replacement.
+    """Sample some of the sub-policies of a policy without replacement, keeping their order.
 
     Args:
         policy: A list of sub-policies.
         count: The number of sub-policies to keep, from 1 to `len(policy)`.
         seed: The random seed. For one seed, a larger subset contains every smaller one.
-
-    Returns:
-        A list of `count` sub-policies, in their original order.
-
-    Example:
-
-    ```python
-    policy = ablations.subset(ksa.augment.AutoAugment("found/policy.json").policy, 5, seed=0)
-    ```
     """
     if not 1 <= count <= len(policy):
         raise ValueError(

@@ -19,21 +19,7 @@ def _get_reward_points(trials: list[FrozenTrial]) -> tuple[list[int], list[float
 
 
 def plot_rewards(study: Study) -> Figure:
-    """Plot each complete trial's reward, the running maximum, and the five best trials.
-
-    Args:
-        study: The study that `search_policy` returns.
-
-    Returns:
-        A Matplotlib figure.
-
-    Example:
-
-    ```python
-    policy, study = search_policy(x_train, y_train, "found")
-    plot_rewards(study).savefig("rewards.pdf")
-    ```
-    """
+    """Plot the rewards of `search_policy`'s `study`, their running maximum, and the five best."""
     trial_numbers, rewards = _get_reward_points(
         study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
     )
@@ -49,21 +35,7 @@ def plot_rewards(study: Study) -> Figure:
 
 
 def plot_operations(study: Study) -> Figure:
-    """Plot the frequency of each operation, in all trials and in the final policy.
-
-    Args:
-        study: The study that `search_policy` returns.
-
-    Returns:
-        A Matplotlib figure.
-
-    Example:
-
-    ```python
-    policy, study = search_policy(x_train, y_train, "found")
-    plot_operations(study).savefig("operations.pdf")
-    ```
-    """
+    """Plot each operation's frequency in all trials of `search_policy`'s `study` and its policy."""
     figure = Figure(figsize=(7, 5), layout="constrained")
     axes = figure.subplots()
     positions = np.arange(len(OPERATIONS))

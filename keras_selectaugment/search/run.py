@@ -35,13 +35,6 @@ class Result(NamedTuple):
     Args:
         policy: The concatenation of the five best policies: a list of up to 25 sub-policies.
         study: The Optuna study, with every trial.
-
-    Example:
-
-    ```python
-    result = search_policy(x_train, y_train, "found")
-    print(len(result.policy), result.study.best_value)
-    ```
     """
 
     policy: Policy
@@ -70,16 +63,6 @@ def search_policy(
         storage: A database URL to use instead of `study.db`, for workers on several machines.
         name: The name of the study in the database.
         progress: A function that is called with the study at the start and after each trial.
-
-    Returns:
-        A `Result`: the named tuple `(policy, study)`.
-
-    Example:
-
-    ```python
-    policy, study = search_policy(x_train, y_train, "found", trials=60)
-    model = ksa.SelectAugment(classifier, ksa.augment.AutoAugment(policy="found/policy.json"))
-    ```
     """
     if trials < 1:
         raise ValueError(f"`trials` must be at least 1. Received: trials={trials}")

@@ -21,7 +21,7 @@ def get_finished_trials(study: Study) -> list[FrozenTrial]:
 
 
 class PPOSampler(BaseSampler):
-    """AutoAugment's LSTM controller as an Optuna sampler.
+    """AutoAugment's LSTM controller as an Optuna sampler, for `search.space.suggest_policy`.
 
     The sampler stores no state outside the study. The controller's weights are a function of
     `seed` and of the finished trials in order of completion, so a resumed search and every worker
@@ -29,9 +29,6 @@ class PPOSampler(BaseSampler):
 
     Args:
         seed: The seed of the initial weights and of the proposals.
-
-    Returns:
-        A sampler for a study whose objective calls `search.space.suggest_policy`.
 
     Example:
 

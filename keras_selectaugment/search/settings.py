@@ -53,16 +53,6 @@ class Settings:
             Requires `reward="scratch"`.
         value_range: The minimum and maximum pixel value.
         seed: The seed of the split, the child's initial weights, its batches and the proposals.
-
-    Returns:
-        An immutable value for the `settings` argument of `search_policy`.
-
-    Example:
-
-    ```python
-    settings = Settings(reward="fast", flip=True, padding=4)
-    policy, study = search_policy(x_train, y_train, "found", settings=settings)
-    ```
     """
 
     sampler: str = "ppo"

@@ -17,14 +17,9 @@ def compute_permutation(seed: int, pass_index: int, sample_count: int) -> np.nda
 class Shuffler:
     """The sample indices of each batch of the current epoch.
 
-    Args:
-        sample_count: The size of the data set.
-        batch_size: The size of every batch but the last of a pass.
-        seed: With the epoch, it determines the order.
-        steps_per_epoch: If a pass has more batches, each epoch continues where the last ended.
-        drop_remainder: Whether to drop a last batch that is smaller than `batch_size`.
-        fill_remainder: Whether to fill that batch up with the first samples of the pass.
-        shuffle: If False, every pass is in the order of the data set.
+    If a pass has more than `steps_per_epoch` batches, each epoch continues where the last ended.
+    `drop_remainder` drops a last batch that is smaller than `batch_size`, and `fill_remainder`
+    fills it up with the first samples of the pass.
     """
 
     def __init__(

@@ -107,15 +107,8 @@ def _fit_logit_scale(logits: np.ndarray, labels: np.ndarray) -> float:
 def score_labels(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> LabelScores:
     """Score each label with a calibrated classifier that was fitted without the sample's group.
 
-    Calibration makes a classifier that is often wrong suspect fewer labels.
-
-    Args:
-        features: Floats of shape `(sample_count, feature_count)`.
-        labels: The class indices.
-        groups: Ids that are equal for duplicates and other dependent samples.
-
-    Returns:
-        The `LabelScores`. A sample that cannot be scored has odds of 0.
+    Calibration makes a classifier that is often wrong suspect fewer labels. Duplicates and other
+    dependent samples have equal `groups`. A sample that cannot be scored has odds of 0.
     """
     scores = LabelScores(np.zeros(len(labels)), labels.copy(), np.zeros(len(labels)))
     if not (folds := list(_fit_folds(features, labels, groups))):

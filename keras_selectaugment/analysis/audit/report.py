@@ -99,17 +99,7 @@ class Audit:
 def audit_data(data: Data, features: Mapping[str, np.ndarray] | None = None) -> Audit:
     """Find duplicates, near-duplicates and suspected wrong labels. The data is not modified.
 
-    Args:
-        data: The result of `load_data`.
-        features: For each split whose labels are to be checked, by its name in `data.splits`,
-            pretrained features of shape `(sample_count, feature_count)`.
-
-    Returns:
-        An `Audit`.
-
-    Example:
-        >>> audit = audit_data(load_data("photos"))
-        >>> table_path, page_path = audit.save("audit")
+    Labels are checked in the splits for which `features` has pretrained features, by split name.
     """
     results = list(findings.find_duplicates(data))
     if features:

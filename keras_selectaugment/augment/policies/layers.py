@@ -107,12 +107,6 @@ class AutoAugment(_PolicyLayer):
         fill: The value of pixels from outside the image, in the images' range, or one for each
             channel. Defaults to mid-gray. With segmentation masks, warps reflect instead.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    images = AutoAugment("imagenet")(images)
-    ```
     """
 
     def __init__(
@@ -158,12 +152,6 @@ class RandAugment(_PolicyLayer):
         magnitude: The strength on torchvision's scale, from 0 to 30, instead of `level`.
         ranges: The table that maps the strength to amounts: "standard", "wide" or "cifar".
         **kwargs: `interpolation` and `fill` as for `AutoAugment`. See also `Augmentation`.
-
-    Example:
-
-    ```python
-    dataset = dataset.batch(64).map(RandAugment(num_ops=2, magnitude=9))
-    ```
     """
 
     def __init__(
@@ -209,12 +197,6 @@ class TrivialAugment(_PolicyLayer):
         ranges: "standard" or "cifar", with 10 levels; or "wide", with 31, which is torchvision's
             `TrivialAugmentWide`.
         **kwargs: `interpolation` and `fill` as for `AutoAugment`. See also `Augmentation`.
-
-    Example:
-
-    ```python
-    images = TrivialAugment("wide", interpolation="bilinear")(images)
-    ```
     """
 
     def __init__(self, ranges: str = "standard", **kwargs: Any) -> None:

@@ -140,12 +140,6 @@ def save_policy(policy: Policy, path: str | os.PathLike[str], ranges: str | None
         path: The file to write.
         ranges: "standard", "wide" or "cifar". Defaults to the ranges that `load_policy` attached
             to `policy`, or else to "standard".
-
-    Example:
-
-    ```python
-    save_policy(load_policy("cifar10")[:5], "policy.json")
-    ```
     """
     lines = ",\n".join(f"    {json.dumps(sub_policy)}" for sub_policy in check_policy(policy))
     ranges = check_choice("ranges", ranges or infer_ranges(policy), RANGES)

@@ -19,9 +19,6 @@ class Paper(Selector):
         child_learning_rate: Of the child's and the operation policy's, before cosine decay.
         feature_layer: Name of the layer whose output is the child's state. By default the state
             is the input of the classifier's last layer with weights.
-
-    Example:
-        >>> model = ksa.SelectAugment(network, "mixup", ksa.selectors.Paper(intervals=5))
     """
 
     name = "paper"
