@@ -93,7 +93,8 @@ def search(
         dataset = load_study_data(find_study(out.expanduser(), storage, name), load_source)
     print_lines(*dataset.notes, describe_device())
     x, y = dataset.train.arrays()
-    values = context.params | {"padding": min(x.shape[1:3]) // 8 if padding is None else padding}
+    padding = min(x.shape[1:3]) // 8 if padding is None else padding
+    values: dict[str, Any] = context.params | {"padding": padding}
     settings = Settings(**{f.name: values[f.name] for f in fields(Settings) if f.name in values})
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with build_progress() as progress_bar:
