@@ -13,8 +13,7 @@ import numpy as np
 from optuna import Study
 
 from keras_selectaugment.data import Data
-from keras_selectaugment.search.child.dataset import build_fixed_order, split_dataset
-from keras_selectaugment.search.settings import Settings
+from keras_selectaugment.search.child.dataset import SampleOrder, order_distinct_samples
 
 FORMAT_VERSION = 4
 METADATA_KEY = "keras_selectaugment"
@@ -47,9 +46,7 @@ def read_metadata(study: Study) -> dict[str, Any]:
 def load_study_data(study: Study | None, load_data: Callable[..., Data]) -> Data:
     """Call `load_data` with the options that reproduce the samples and pixels of `study`.
 
-    Args:
-        study: The study to resume, or None for a new one.
-        load_data: `data.load_data`, with the user's arguments bound.
+    `study` is None for a new search. `load_data` has the user's arguments bound.
     """
     metadata = study.user_attrs.get(METADATA_KEY, {}) if study else {}
     if metadata.get("format") not in _DECODING_BY_FORMAT:
@@ -61,24 +58,12 @@ def load_study_data(study: Study | None, load_data: Callable[..., Data]) -> Data
     return load_data(keep_groups=metadata["format"] > 2, decode_config=decode_config)
 
 
-def migrate_study(study: Study, x: np.ndarray, y: np.ndarray, settings: Settings) -> None:
-    """Verify that `x` and `y` are the data of an earlier format's study, and store `"rows"`.
-
-    Format 1 does not store the sample indices, so they are recomputed. No trial is modified.
-    """
-    metadata = read_metadata(study)
-    if metadata["format"] == FORMAT_VERSION or "data" not in metadata:
-        return
-    order_samples = build_fixed_order(metadata["rows"]) if "rows" in metadata else _order_format_1
-    dataset = split_dataset(x, y, settings, order_samples)
-    if dataset.compute_fingerprint() != metadata["data"]:
-        raise ValueError(
-            f"Cannot resume the study {study.study_name!r} (format {metadata['format']}): it was "
-            "started with other images or labels, or this release reads them differently. Its "
-            "trials are unchanged, and `optuna.load_study` opens them. To start a new search, use "
-            "another output directory or study name."
-        )
-    study.set_user_attr(METADATA_KEY, metadata | {"rows": dataset.sample_indices.tolist()})
+def get_sample_order(metadata: dict[str, Any]) -> SampleOrder:
+    """Return the order of a study's samples. Format 1 stores no indices, so they are recomputed."""
+    if "rows" in metadata:
+        # Indices out of range belong to other data. They wrap around, and the fingerprint differs.
+        return lambda x, y, seed: np.array(metadata["rows"]) % len(y)
+    return _order_format_1 if "data" in metadata else order_distinct_samples
 
 
 def _order_format_1(x: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:

@@ -15,7 +15,6 @@ from keras_selectaugment.search.child.dataset import split_dataset
 from keras_selectaugment.search.child.network import ChildNetwork
 from keras_selectaugment.search.child.rewards import build_fast_reward, build_scratch_reward
 from keras_selectaugment.search.figures import plot_operations, plot_rewards
-from keras_selectaugment.search.migration import migrate_study
 from keras_selectaugment.search.samplers import get_finished_trials
 from keras_selectaugment.search.settings import Settings
 from keras_selectaugment.search.study import (
@@ -70,7 +69,6 @@ def search_policy(
     split_dataset(x, y, settings)  # Validates the data before any file is written.
     output_directory.mkdir(parents=True, exist_ok=True)
     study = open_study(storage or build_sqlite_url(output_directory), name, settings)
-    migrate_study(study, x, y, settings)
     dataset = select_study_dataset(study, x, y, settings)
     if progress:
         progress(study)

@@ -14,19 +14,20 @@ from sqlalchemy import URL
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from keras_selectaugment.augment.policies.tables import Policy
-from keras_selectaugment.search.child.dataset import ChildDataset, build_fixed_order, split_dataset
+from keras_selectaugment.search.child.dataset import ChildDataset, split_dataset
 from keras_selectaugment.search.child.rewards import RewardFunction
-from keras_selectaugment.search.migration import FORMAT_VERSION, METADATA_KEY, read_metadata
+from keras_selectaugment.search.migration import (
+    FORMAT_VERSION,
+    METADATA_KEY,
+    get_sample_order,
+    read_metadata,
+)
 from keras_selectaugment.search.samplers import get_finished_trials, get_trial_sampler
 from keras_selectaugment.search.settings import Settings
 from keras_selectaugment.search.space import encode_params, get_trial_policy, suggest_policy
 
 DATABASE_NAME = "study.db"
 BEST_TRIAL_COUNT = 5  # The number of policies that are concatenated into the result.
-_MISMATCH_MESSAGE = (
-    "The study {name!r} was started with {difference}, so new trials would not be comparable. "
-    "Use the original settings and data, or another output directory or study name."
-)
 
 type ProgressCallback = Callable[[optuna.Study], None]
 
@@ -62,6 +63,14 @@ def find_study(output_directory: Path, storage: str | None, name: str) -> optuna
         return None
 
 
+def _build_mismatch_error(study: optuna.Study, difference: str) -> ValueError:
+    return ValueError(
+        f"Cannot resume the study {study.study_name!r} (format {read_metadata(study)['format']}): "
+        f"it was started with {difference}. Its trials are unchanged. Use the original settings "
+        "and data, or another output directory or study name."
+    )
+
+
 def open_study(url: str, name: str, settings: Settings) -> optuna.Study:
     """Create or load the study `name`. Raise `ValueError` if it has other settings."""
     study = optuna.create_study(
@@ -73,7 +82,7 @@ def open_study(url: str, name: str, settings: Settings) -> optuna.Study:
         study.set_user_attr(METADATA_KEY, {"format": FORMAT_VERSION, **fields})
     metadata = read_metadata(study)
     if changed := [f"{key}={metadata[key]!r}" for key in fields if metadata[key] != fields[key]]:
-        raise ValueError(_MISMATCH_MESSAGE.format(name=name, difference=", ".join(changed)))
+        raise _build_mismatch_error(study, ", ".join(changed))
     return study
 
 
@@ -86,16 +95,15 @@ def select_study_dataset(
     raise `ValueError` if the fingerprint differs.
     """
     metadata = read_metadata(study)
-    if "rows" not in metadata:
-        dataset = split_dataset(x, y, settings)
-        updates = {"data": dataset.compute_fingerprint(), "rows": dataset.sample_indices.tolist()}
-        study.set_user_attr(METADATA_KEY, metadata | updates)
-        return dataset
-    dataset = split_dataset(x, y, settings, build_fixed_order(metadata["rows"]))
-    if dataset.compute_fingerprint() != metadata["data"]:
-        raise ValueError(
-            _MISMATCH_MESSAGE.format(name=study.study_name, difference="other images or labels")
+    dataset = split_dataset(x, y, settings, get_sample_order(metadata))
+    fingerprint = dataset.compute_fingerprint()
+    if metadata.get("data", fingerprint) != fingerprint:
+        raise _build_mismatch_error(
+            study, "other images or labels, or a different decoding of them"
         )
+    if "rows" not in metadata:
+        updates = {"data": fingerprint, "rows": dataset.sample_indices.tolist()}
+        study.set_user_attr(METADATA_KEY, metadata | updates)
     return dataset
 
 

@@ -42,14 +42,6 @@ def order_distinct_samples(x: np.ndarray, y: np.ndarray, seed: int) -> np.ndarra
     return indices[split_stratified(y[indices], seed)]
 
 
-def build_fixed_order(sample_indices: list[int]) -> SampleOrder:
-    """Return a `SampleOrder` that gives stored indices.
-
-    Indices out of range belong to other data. They wrap around, and the fingerprint then differs.
-    """
-    return lambda x, y, seed: np.array(sample_indices) % len(y)
-
-
 def split_dataset(
     x: np.ndarray,
     y: np.ndarray,
