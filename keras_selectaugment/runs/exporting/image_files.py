@@ -149,9 +149,21 @@ def _decode_gif(contents: Any) -> tuple[Any, Any]:
     # control extension is the transparency flag.
     parts = tf.strings.split(contents, b",\0\0\0\0" + _slice_bytes(contents, 6, 4), maxsplit=1)
     extension = tf.strings.split(parts[0] + b"!\xf9\x04", b"!\xf9\x04", maxsplit=1)[1]
-    is_opaque = (tf.size(parts) > 1) & (_read_integer(extension, 0, 1) % 2 == 0)
-    _require(is_opaque, "a GIF with transparency")
-    return tf.io.decode_gif(contents)[0], 1
+    is_opaque = _read_integer(extension, 0, 1) % 2 == 0
+    _require(tf.size(parts) > 1, "a GIF without a frame of its whole size")
+    _require(
+        is_opaque | (_read_integer(parts[-1], 0, 1) < 128), "a transparent GIF with a local palette"
+    )
+    pixels = tf.io.decode_gif(contents)[0]
+
+    def add_alpha() -> Any:
+        """TensorFlow makes transparent pixels black, so a white palette gives the alpha channel."""
+        size = tf.bitwise.left_shift(6, _read_integer(contents, 10, 1) % 8)
+        palette, rest = _slice_bytes(b"\xff" * 768, 0, size), _slice_bytes(contents, 13 + size, -1)
+        alpha = tf.io.decode_gif(_slice_bytes(contents, 0, 13) + palette + rest)[0, ..., :1]
+        return tf.concat([pixels, alpha], axis=2)
+
+    return tf.cond(is_opaque, lambda: pixels, add_alpha), 1
 
 
 def decode_upright(contents: Any, value_range: ValueRange) -> Any:

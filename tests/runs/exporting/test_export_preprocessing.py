@@ -97,6 +97,8 @@ DECODED_FILES = {
     "grey.bmp": (PHOTO.convert("L"), {}),
     "24_bits.bmp": (PHOTO.resize((45, 31)), {}),
     "opaque.gif": (PHOTO, {}),
+    "transparent.gif": (PHOTO, {"transparency": 0, "comment": b"a" * 600}),
+    "light.gif": (Image.fromarray(PIXELS | 200).quantize(9), {"transparency": 3}),
     "animated.gif": (PHOTO, {"save_all": True, "append_images": [PHOTO.rotate(9)], "loop": 0}),
     "color_key.png": (PHOTO, {"transparency": (0, 0, 0)}),
     "grey_key.png": (PHOTO.convert("L"), {"transparency": 0}),
@@ -114,7 +116,7 @@ DECODED_FILES = {
     "cmyk.jpg": (PHOTO.convert("CMYK"), {}),
 }
 REFUSED_FILES = {
-    "transparent.gif": (PHOTO, {"transparency": 0, "comment": b"a" * 600}),
+    "local_palette.gif": (PHOTO.quantize(9), {"transparency": 0, "include_color_table": True}),
     "1_bit.bmp": (PHOTO.convert("1"), {}),
     "1_bit_key.png": (PHOTO.convert("1"), {"transparency": 0}),
     "compressed_xmp.png": (PHOTO, build_png_text("XML:com.adobe.xmp", XMP, zip=True)),
