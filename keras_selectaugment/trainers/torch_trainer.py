@@ -75,8 +75,11 @@ class Trainer(BaseTrainer):
         self._session.after_step(self.build_backend())
         return logs
 
+    def _build_functions(self, step: Step) -> Callable:
+        return step.build_classify(self.build_inference_function(_read_variable))
+
     def _build_score_function(self, step: Step) -> Callable:
-        classify = step.build_classify(self.build_inference_function(_read_variable))
+        classify = self._get_functions(step)
         return functools.partial(_call_with_tensors, functools.partial(step.score, classify))
 
 
