@@ -123,6 +123,8 @@ class Classification(LabelTask):
             weight = weight * presence
             classes = ops.where(has_label, classes, ops.arange(self.output_count, dtype="int32"))
         chance = ops.ones_like(value) * (0.5 if self.is_independent else 1 / self.output_count)
+        if self.needs_evidence:  # a map's labels are far from uniform, which is not skill
+            chance = self._compute_agreement(labels, ops.roll(ops.exp(log_probabilities), 1, 0))
         return ClassScores(classes, weight, value, chance, is_correct)
 
     def _compute_agreement(self, labels: Tensor, prediction: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Embedding(UnmixableTask):
         return dataclasses.replace(super().resolve(sample), needs_clean_outputs=True)
 
     def describe(self) -> str:
-        return "embeddings with an identity for each sample"
+        return "an embedding (under task=ksa.tasks.Embedding(), augmentation starts at once)"
 
     def compute_class_scores(
         self, targets: MixedTargets, outputs: Tensor, sample_weight: Tensor = None

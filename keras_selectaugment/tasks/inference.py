@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_selectaugment.augment.adapters.introspection import call_or_error
+from keras_selectaugment.augment.tuned.sampling import GEOMETRIC_OPERATIONS
 from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.tasks import losses
 from keras_selectaugment.tasks.base import OutputSample, Task
@@ -111,6 +112,8 @@ def _resolve_task(sample: OutputSample, declared: Task | None) -> Task:
     task = (declared or _guess_task(sample)).resolve(sample)
     if declared is None and not _is_unambiguous(task, sample):
         task = dataclasses.replace(task, needs_evidence=True, can_mix=False)
+        if not task.has_pixel_targets and sample.y[0].size % np.prod(sample.image_size) == 0:
+            task = dataclasses.replace(task, unsafe_operations=GEOMETRIC_OPERATIONS)  # a flat map
     task.check_targets(sample.y)
     if len(sample.output_shape) > 1 and not task.has_pixel_targets:
         return dataclasses.replace(task, loss_kind="batch")  # sample weights would not broadcast
@@ -169,9 +172,9 @@ def _are_labels(sample: OutputSample, class_axis: int) -> bool:
 
 
 def _is_unambiguous(task: Task, sample: OutputSample) -> bool:
-    """Return whether the targets are plainly classes, masks or identities."""
+    """Return whether the targets are plainly classes or masks."""
     if not isinstance(task, LabelTask):
-        return isinstance(task, Embedding)
+        return False
     y, void = sample.y, task.ignore_class or 0
     is_hard = task.is_sparse or bool(((y == 0) | (y == 1) | (y == void)).all())
     if isinstance(task, Segmentation):

@@ -16,8 +16,9 @@ from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.base import Augmented, labels_kept
 from keras_selectaugment.augment.functional.coordinates import count_absent
 from keras_selectaugment.augment.label_sources import compose_mixing, merge_batches
+from keras_selectaugment.augment.policies.ranges import WARPS
 from keras_selectaugment.augment.tuned.pool import TunedPool
-from keras_selectaugment.augment.tuned.sampling import COLOR_OPERATIONS, FLIPS, build_name_mask
+from keras_selectaugment.augment.tuned.sampling import FLIPS, TUNABLE, build_name_mask
 from keras_selectaugment.backend.batch_sizes import jit_static
 from keras_selectaugment.backend.kernels import jit, take
 from keras_selectaugment.rng import Tensor
@@ -225,7 +226,7 @@ class Step:
         loses_target = trial(batch, seed, mask, operation)
         if not isinstance(pool, TunedPool):
             return ops.logical_and(mask, ops.logical_not(loses_target)), operation
-        is_warp = ~build_name_mask(self.actions.names, (*COLOR_OPERATIONS, "erase", *FLIPS))
+        is_warp = ~build_name_mask(self.actions.names, {*TUNABLE, *FLIPS} - {*WARPS})
         return mask, ops.where(ops.logical_and(loses_target[:, None], is_warp), 0.0, operation)
 
     def _find_held_out(self, state: State, data: RawBatch) -> tuple[Tensor, State]:

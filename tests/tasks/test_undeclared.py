@@ -73,8 +73,8 @@ CASES = {
     "soft mask": ("binary_crossentropy", DEPTHS, (8, 8, 1), tasks.Segmentation, True),
     "depth": (compute_masked_error, DEPTHS, (8, 8, 1), tasks.DenseRegression, True),
     "autoencoder": ("mse", X, (8, 8, 3), tasks.DenseRegression, True),
-    "circle": (losses.Circle(), np.arange(8) // 2, (2,), tasks.Embedding, False),
-    "pairs": (compute_pair_loss, Y, (16,), tasks.Embedding, False),
+    "circle": (losses.Circle(), np.arange(8) // 2, (2,), tasks.Embedding, True),
+    "pairs": (compute_pair_loss, Y, (16,), tasks.Embedding, True),
     "distribution": (compute_gaussian_loss, 10 * POINTS[:, 0, 0], (2,), Unknown, True),
     "small mask": ("sparse_categorical_crossentropy", MASKS[:, ::2, ::2], (4, 4, 2), Unknown, True),
 }
@@ -95,6 +95,7 @@ def test_inferred_task_and_its_scores(case):
     assert (type(task), task.needs_evidence) == (expected, needs_evidence)
     assert ("task=ksa.tasks." in task.describe()) == needs_evidence
     assert not (needs_evidence and task.can_mix)
+    assert ("shift" in task.unsafe_operations) == case.startswith("flat")
     targets = task.build_targets(ops.convert_to_tensor(y), labels_kept(X))
     scores = task.compute_class_scores(targets, network(X))
     weight, value = toy.to_numpy([scores.weight, scores.value])
@@ -143,6 +144,16 @@ def test_aligned_input_and_two_pixel_outputs_move_together():
     x, y = [X, MASKS.astype("int32")], {"mask": MASKS, "depth": X.sum(-1, "float32", keepdims=True)}
     assert (model.select(x, y).labels["mask"] != MASKS).mean() > 0.2
     assert toy.fit_model(model, x, y)["loss"][0] < 1e-3
+
+
+def test_average_map_scores_the_chance_level():
+    y = ops.convert_to_tensor(GENERATOR.random((8, 64)) < np.linspace(0, 1, 64), "float32")
+    task = tasks.Classification(output_count=64, is_independent=True, needs_evidence=True)
+    scores = task.compute_class_scores(
+        task.build_targets(y, labels_kept(X)), 0 * y + ops.mean(y, 0)
+    )
+    value, chance = toy.to_numpy([scores.value, scores.chance])
+    assert value.mean() > 0.6 and np.allclose(value, chance)
 
 
 def test_many_outputs_share_four_heads():

@@ -14,8 +14,8 @@ from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor, sample_uniform_pair
 
 TUNABLE = (*RAND_AUGMENT_OPERATIONS, "erase")
-COLOR_OPERATIONS = RAND_AUGMENT_OPERATIONS[len(WARPS) :]
 FLIPS = ("mirror", "upside_down", "transpose")
+GEOMETRIC_OPERATIONS = (*WARPS, "zoom", "shift", *FLIPS)
 MIXING_OPERATIONS = ("mixup", "cutmix")
 NAMES = (*TUNABLE, "zoom", "shift", *FLIPS, *MIXING_OPERATIONS)
 CONTINUOUS_OPERATIONS = (*TUNABLE, "zoom")  # their magnitude is uniform from 0 to the strength
