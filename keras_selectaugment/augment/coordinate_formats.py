@@ -105,7 +105,7 @@ def transform_entries(
     batch = {key: ops.cast(entries[key], "float32") for key in entries.keys() & KEYS}
     if not batch:
         return transform(None), {}
-    if len(batch.get(KEYPOINTS, batch.get(BOXES)).shape) == 2:  # of one image
+    if len(batch[BOXES if BOXES in batch else KEYPOINTS].shape) == 2:  # of one image
         batch = {key: values[None] for key, values in batch.items()}
     boxes = None
     if BOXES in batch:
