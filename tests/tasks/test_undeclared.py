@@ -26,7 +26,7 @@ def compute_masked_error(y, outputs):
 
 
 def compute_masked_crossentropy(y, outputs):
-    loss = losses.sparse_categorical_crossentropy(ops.where(y == 255, 0.0, y), outputs)
+    loss = losses.sparse_categorical_crossentropy(ops.where(y == 255, 0.0, y), outputs, True)
     return loss * ops.cast(y != 255, "float32")
 
 
@@ -76,7 +76,13 @@ CASES = {
     "circle": (losses.Circle(), np.arange(8) // 2, (2,), tasks.Embedding, True),
     "pairs": (compute_pair_loss, Y, (16,), tasks.Embedding, True),
     "distribution": (compute_gaussian_loss, 10 * POINTS[:, 0, 0], (2,), Unknown, True),
-    "small mask": ("sparse_categorical_crossentropy", MASKS[:, ::2, ::2], (4, 4, 2), Unknown, True),
+    "small mask": (
+        losses.SparseCategoricalCrossentropy(from_logits=True),
+        MASKS[:, ::2, ::2],
+        (4, 4, 2),
+        Unknown,
+        True,
+    ),
 }
 
 
