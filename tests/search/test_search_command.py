@@ -43,7 +43,7 @@ def restore_study(output_directory, format_version):
 
     Format 1 is `search_policy(X, Y, trials=5, settings=FORMAT_1_SETTINGS)` at commit 6fd6e55.
     Format 2 is `search --epochs 1 --image-size 8 --trials 3` on JPEG files at commit 80eef67.
-    Format 3 is the same command at commit 50217ff.
+    Formats 3 and 4 are the same command at commits 50217ff and 4faf522.
     """
     with closing(sqlite3.connect(output_directory / "study.db")) as database:
         database.executescript((FIXTURES / f"study-{format_version}.sql").read_text())
@@ -107,7 +107,7 @@ def test_format_1_study_resumes(tmp_path):
     assert not list(tmp_path.glob("policy-kept-*"))
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_study_of_the_command_resumes(capsys, tmp_path, version):
     study = restore_study(tmp_path, version)
     original_trials = study.trials

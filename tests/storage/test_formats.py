@@ -42,12 +42,23 @@ def test_paper_state_of_format_1_is_restored_exactly():
 
 
 @pytest.mark.smoke
-def test_default_of_format_4_is_restored_exactly():
-    model, stored = open_fixture("format4_adaptive")
+@pytest.mark.parametrize("name", ["format4_adaptive", "format5_adaptive"])
+def test_default_since_format_4_is_restored_exactly(name):
+    model, stored = open_fixture(name)
     np.testing.assert_equal(model.selection.to_numpy(), stored)
     assert stored["run/measurements"].any()
-    policy = load_fixture_policy("format4_adaptive", model).selection.get_policy()
+    policy = load_fixture_policy(name, model).selection.get_policy()
     np.testing.assert_equal(policy, model.selection.get_policy())
+
+
+def test_format_5_keeps_the_training_weights_and_the_task():
+    """It was written at 4faf522."""
+    model, _ = open_fixture("format5_adaptive")
+    assert model.get_config()["task"]["class_name"] == "Classification"
+    expected = list(np.load(FIXTURES / "format5_adaptive_training.npz").values())
+    assert not np.array_equal(model.get_weights()[0], expected[0])
+    model.selection.average.swap_out(model.build_backend())
+    toy.assert_same(model.get_weights(), expected)
 
 
 def test_default_of_format_3_keeps_its_settings_and_claims_no_interval():

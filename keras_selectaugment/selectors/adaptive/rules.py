@@ -185,10 +185,10 @@ class TunedRule(Rule):
         operation_count: float,
         mixed_fraction: np.ndarray,
     ) -> AdaptiveState:
-        strength = np.where(self.is_always | self.is_mixing, 1.0, strength) * self._find_usable(
-            state
-        )
-        continuous_count = max(np.sum(self.is_continuous & (strength > 0)), 1)
+        is_usable = self._find_usable(state)
+        strength = np.where(self.is_always | self.is_mixing, 1.0, strength) * is_usable
+        # The few operations that have enough evidence do not make up for the others.
+        continuous_count = max(np.sum(self.is_continuous & is_usable), 1)
         rate = np.select(
             [self.is_continuous, self.is_flip, self.is_mixing],
             [
