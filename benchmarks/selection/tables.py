@@ -46,9 +46,11 @@ def print_leads(title, names, scores):
         nothing = format_scores(scores[name, "nothing", False])
         rows.append([name, nothing, *cells, format_scores(default), *map("{:+.1f}".format, leads)])
         all_leads.append(leads)
-    if all_leads:
+    if len(all_leads) > 1:
         medians = map("**{:+.1f}**".format, np.median(all_leads, axis=0))
-        print_table([*rows, ["**Median**", "", "", "", "", *medians]])
+        rows.append(["**Median**", "", "", "", "", *medians])
+    if all_leads:
+        print_table(rows)
 
 
 def print_planted_pairs(results, split):
@@ -60,7 +62,8 @@ def print_planted_pairs(results, split):
         [method, *(format_scores([run[[*g]].mean() for run in runs]) for g in groups.values())]
         for method, runs in by_method.items()
     ]
-    print_table([["Accuracy, %", *groups], *rows])
+    if rows:
+        print_table([["Accuracy, %", *groups], *rows])
 
 
 def main():
