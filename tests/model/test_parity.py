@@ -78,6 +78,8 @@ def test_probes_and_select_touch_neither_moving_statistics_nor_dropout():
         )
         if selector != "none":
             toy.assert_policy_learned(model, before[1])
+        if selector == "adaptive":  # compare the training weights, not the evaluation weights
+            model.selection.average.swap_out(model.build_backend())
         final_weights.append(toy.to_numpy(model.classifier.variables))
     toy.assert_same(final_weights[0], final_weights[1], tolerance=1e-5)
     toy.assert_same(final_weights[0], final_weights[2], tolerance=1e-5)
