@@ -11,6 +11,7 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
+import toy
 from PIL import Image
 
 from keras_selectaugment.cli import main
@@ -260,7 +261,9 @@ def test_train_resumes_after_a_kill_to_the_same_weights(photos, tmp_path, capsys
         "--out",
     ]
     killed, expected = Run(tmp_path / "killed"), Run(tmp_path / "expected")
-    with subprocess.Popen([sys.executable, "-m", "selectaugment", *arguments, killed.path]) as p:
+    # `toy` applies the compiler settings of this process, on which the rounding depends.
+    script = "import toy, selectaugment; selectaugment.main()"
+    with toy.run_python("-c", script, *arguments, killed.path, start=subprocess.Popen) as p:
         while p.poll() is None and not list(killed.checkpoint_directory.glob("epoch-*")):
             time.sleep(0.02)
         p.kill()
