@@ -52,7 +52,7 @@ def test_default_since_format_4_is_restored_exactly(name):
 
 
 def test_format_5_keeps_the_training_weights_and_the_task():
-    """It was written at 4faf522."""
+    """It was written at 4faf522, on the oldest supported Keras."""
     model, _ = open_fixture("format5_adaptive")
     assert model.get_config()["task"]["class_name"] == "Classification"
     expected = list(np.load(FIXTURES / "format5_adaptive_training.npz").values())
