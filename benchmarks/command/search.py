@@ -22,9 +22,8 @@ from scipy.stats import spearmanr
 from keras_selectaugment.augment.policies.tables import load_policy
 from keras_selectaugment.search import Settings, search_policy
 from keras_selectaugment.search.ablations import random_policy
-from keras_selectaugment.search.child import rewards
-from keras_selectaugment.search.child.dataset import split_dataset
-from keras_selectaugment.search.child.network import ChildNetwork
+from keras_selectaugment.search.child import IDENTITY_POLICY, ChildNetwork, build_scratch_reward
+from keras_selectaugment.search.dataset import split_dataset
 
 # The number of samples for the search, the number held out from it, and its settings.
 TASKS = {
@@ -76,7 +75,7 @@ def run_search(name, search_dataset, settings, output_directory):
 
 def get_policy(name, seed, output_directory):
     if name == "none":
-        return 5 * rewards.IDENTITY_POLICY
+        return 5 * IDENTITY_POLICY
     if name == "random":
         return random_policy(25, seed)
     return load_policy("cifar10" if name == "published" else output_directory / f"{name}.json")
@@ -90,7 +89,7 @@ def train_policies(names, search_dataset, data, settings, epochs, output_directo
     dataset = dataset._replace(x_val=search_dataset.x_val, y_val=search_dataset.y_val)
     for seed in SEEDS:
         child = ChildNetwork(dataset, dataclasses.replace(settings, seed=seed, epochs=epochs))
-        compute_reward = rewards.build_scratch_reward(child)
+        compute_reward = build_scratch_reward(child)
         for name in names:
             if (name, seed) not in completed:
                 held_out = compute_reward(get_policy(name, seed, output_directory), None).accuracy

@@ -13,7 +13,7 @@ import numpy as np
 import optuna
 
 from keras_selectaugment.search import Settings, space
-from keras_selectaugment.search.child.network import Score
+from keras_selectaugment.search.child import Score
 from keras_selectaugment.search.samplers import SAMPLER_NAMES
 from keras_selectaugment.search.study import get_best_trials, run_trials
 

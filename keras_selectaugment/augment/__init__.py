@@ -3,13 +3,12 @@
 from keras_selectaugment.augment.adapters.resolve import NAMED
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.choice import RandomChoice
-from keras_selectaugment.augment.label_sources import Augmented
 from keras_selectaugment.augment.mixing import CutMix, MixUp
 from keras_selectaugment.augment.pixel_range import standardized_range
 from keras_selectaugment.augment.policies.layers import AutoAugment, RandAugment, TrivialAugment
 from keras_selectaugment.augment.policies.tables import OPERATIONS, load_policy, save_policy
-from keras_selectaugment.augment.resizing import RandomResizedCrop
-from keras_selectaugment.augment.spatial import Cutout, FlipCrop, RandomErasing
+from keras_selectaugment.augment.spatial import Cutout, FlipCrop, RandomErasing, RandomResizedCrop
+from keras_selectaugment.augment.targets import Augmented
 from keras_selectaugment.augment.tuned.layer import Tuned
 
 __all__ = [

@@ -8,14 +8,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_selectaugment.augment import coordinate_formats as formats
 from keras_selectaugment.augment import inputs, layouts, pixel_range, range_check
-from keras_selectaugment.augment.functional.coordinates import Coordinates
-from keras_selectaugment.augment.inputs import MASKS, Entries
-from keras_selectaugment.augment.label_sources import Augmented as Augmented
-from keras_selectaugment.augment.label_sources import labels_kept as labels_kept
+from keras_selectaugment.augment.functional.coordinates import (
+    BOX_FORMATS,
+    Coordinates,
+    check_flip_pairs,
+)
+from keras_selectaugment.augment.inputs import COORDINATE_KEYS, MASKS, Entries
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange
+from keras_selectaugment.augment.targets import Augmented as Augmented
 from keras_selectaugment.augment.targets import Geometry, Targets, move_targets
+from keras_selectaugment.augment.targets import labels_kept as labels_kept
 from keras_selectaugment.augment.validation import check_choice, check_number
 from keras_selectaugment.backend import host, kernels, private
 from keras_selectaugment.rng import Tensor, fold, uniform
@@ -88,9 +91,9 @@ class Augmentation(keras.layers.Layer):
         )
         self.probability = check_number("probability", probability, 0, 1)
         self.bounding_box_format = check_choice(
-            "bounding_box_format", bounding_box_format, formats.BOX_FORMATS
+            "bounding_box_format", bounding_box_format, BOX_FORMATS
         )
-        self.flip_pairs = formats.check_flip_pairs(flip_pairs)
+        self.flip_pairs = check_flip_pairs(flip_pairs)
         self.generator = keras.random.SeedGenerator(seed)
         self.range_check_state = range_check.RangeCheckState()
         # Inputs from tf.data may not be backend tensors, and labels must keep their precision.
@@ -178,7 +181,7 @@ class Augmentation(keras.layers.Layer):
             training = not is_in_network
 
         def process(entries: Entries) -> Entries:
-            if entries.keys() & formats.KEYS:
+            if entries.keys() & COORDINATE_KEYS:
                 self._compute_specs(entries)  # checks their shapes
             is_stream = is_in_network or kernels.is_traced(entries["images"])
             train = functools.partial(self._run_training, is_stream)
@@ -206,7 +209,7 @@ class Augmentation(keras.layers.Layer):
         """Apply `fn` to the entries that the layer reads, and restore the input structure."""
         if isinstance(data, Mapping):
             entries = inputs.select_entries(data, self._reads_labels())
-            return formats.merge_entries(data, fn(entries))
+            return inputs.merge_entries(data, fn(entries))
         if isinstance(data, tuple):
             data, labels = data
         result = self._map_entries(fn, {"images": data, "labels": labels}, None)
@@ -229,7 +232,7 @@ class Augmentation(keras.layers.Layer):
 
     def _compute_specs(self, entries: Entries) -> Entries:
         batch_shape = tuple(entries["images"].shape[: int("B" in self._infer_axes(entries))])
-        specs = formats.compute_specs(entries, batch_shape)
+        specs = inputs.compute_coordinate_specs(entries, batch_shape)
         for key in entries.keys() & {"images", MASKS}:
             sizes = dict(zip(self._infer_axes(entries, key), entries[key].shape, strict=True))
             sizes |= dict(zip("HW", self.output_size or (), strict=False))
@@ -252,13 +255,13 @@ class Augmentation(keras.layers.Layer):
             else:
                 batch = self.at_inference(ops.cast(batch, "float32"))
             result[key] = layouts.from_batch(batch, axes)
-        if entries.keys() & formats.KEYS:
+        if entries.keys() & COORDINATE_KEYS:
             before, after = (
                 layouts.to_batch(ops.convert_to_tensor(each["images"]), self._infer_axes(entries))
                 for each in (entries, result)
             )
             resized = labels_kept(after, geometry=self.geometry_at_inference(before))
-            result |= formats.transform_entries(
+            result |= inputs.transform_entries(
                 lambda each: self._move_targets(Targets(None, each), resized), entries, before, self
             )[1]
         result["images"] = ops.cast(result["images"], self.compute_dtype)
@@ -333,7 +336,7 @@ class Augmentation(keras.layers.Layer):
             batches.get(MASKS),
             **({} if labels is None else self._get_transform_kwargs(labels)),
         )
-        augmented, result = formats.transform_entries(augment, entries, images, self)
+        augmented, result = inputs.transform_entries(augment, entries, images, self)
         batches = {"images": ops.cast(augmented.images, self.compute_dtype), MASKS: augmented.masks}
         result |= {key: layouts.from_batch(batches[key], axes[key]) for key in axes}
 

@@ -9,9 +9,14 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.augment.base import Augmentation, register
-from keras_selectaugment.augment.label_sources import Augmented, merge_batches
 from keras_selectaugment.augment.pixel_range import ValueRange
-from keras_selectaugment.augment.targets import NO_TARGETS, Geometry, Targets
+from keras_selectaugment.augment.targets import (
+    NO_TARGETS,
+    Augmented,
+    Geometry,
+    Targets,
+    merge_batches,
+)
 from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.rng import Tensor, fold, sample_categorical
 

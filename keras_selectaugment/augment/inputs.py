@@ -1,18 +1,22 @@
 """The inputs of a standalone layer: images, labels, and the targets that move with the pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment import coordinate_formats
+from keras_selectaugment.augment.functional import coordinates
 from keras_selectaugment.augment.layouts import infer_axes
+from keras_selectaugment.augment.targets import Augmented
 from keras_selectaugment.rng import Tensor
 
 MASKS = "segmentation_masks"
 type Entries = dict[str, Tensor]  # "images", and optionally "labels", MASKS and coordinates
+# Inside a layer, the two values of "bounding_boxes" are entries of their own.
+BOXES, BOX_LABELS, KEYPOINTS = "bounding_boxes.boxes", "bounding_boxes.labels", "keypoints"
+COORDINATE_KEYS = BOXES, BOX_LABELS, KEYPOINTS
 
 
 def convert_numeric_array(value: Any) -> Any:
@@ -45,14 +49,14 @@ def select_entries(data: Mapping[str, Any], includes_labels: bool) -> Entries:
     data = {key: value for key, value in data.items() if value is not None}
     if "images" not in data:
         raise ValueError(f'Expected the key "images". Received: keys={list(data)}')
-    data |= coordinate_formats.flatten_boxes(data)
+    data |= flatten_boxes(data)
     if len(label_shape := getattr(data.get("labels"), "shape", ())) > 2:
         raise ValueError(
             f'Labels must have rank 2 or less. Pass masks as {{"images": images, "{MASKS}": '
             f"masks}}. Received: labels.shape={tuple(label_shape)}"
         )
     entries = {}
-    for key in ("images", MASKS, *coordinate_formats.KEYS, *["labels"] * includes_labels):
+    for key in ("images", MASKS, *COORDINATE_KEYS, *["labels"] * includes_labels):
         if (value := data.get(key)) is not None:
             is_tensor = hasattr(value, "dtype") and not hasattr(value, "to_numpy")  # not pandas
             entries[key] = value if is_tensor else np.asarray(value)
@@ -126,3 +130,83 @@ def to_dense_labels(labels: Tensor, num_classes: int | None) -> tuple[Tensor, Te
             "labels, or float labels for a binary task."
         )
     return values, ops.all((values >= 0) & (values <= 1))
+
+
+def flatten_boxes(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries `BOXES` and `BOX_LABELS` of `data`, if it has boxes."""
+    if (boxes := data.get("bounding_boxes")) is None:
+        return {}
+    if not isinstance(boxes, Mapping) or not {"boxes", "labels"} <= boxes.keys():
+        raise ValueError(
+            '"bounding_boxes" must be a dict with the keys "boxes" and "labels". Received: '
+            f"{list(boxes) if isinstance(boxes, Mapping) else type(boxes).__name__}"
+        )
+    return {BOXES: boxes["boxes"], BOX_LABELS: boxes["labels"]}
+
+
+def merge_entries(data: Mapping[str, Any], entries: dict[str, Tensor]) -> dict[str, Any]:
+    """Return `data` with the values of `entries`, and their boxes in its "bounding_boxes"."""
+    result = {**data, **entries}
+    if BOXES in entries:
+        moved = {"boxes": result.pop(BOXES), "labels": result.pop(BOX_LABELS)}
+        result["bounding_boxes"] = {**data["bounding_boxes"], **moved}
+    return result
+
+
+def compute_coordinate_specs(
+    entries: dict[str, Tensor], batch_shape: tuple
+) -> dict[str, keras.KerasTensor]:
+    """Return the specs of the outputs. Raise unless the shapes start with `batch_shape`."""
+    specs, box_counts = {}, tuple(getattr(entries.get(BOXES), "shape", ()))[-2:-1]
+    for key, shape in ((BOXES, (None, 4)), (BOX_LABELS, box_counts), (KEYPOINTS, (None, 2))):
+        if key in entries:
+            expected, actual = (*batch_shape, *shape), tuple(entries[key].shape)
+            pairs = zip(expected, actual, strict=False)
+            if len(actual) != len(expected) or any(None not in p and p[0] != p[1] for p in pairs):
+                raise ValueError(f'"{key}" must have shape {expected}. Received: shape={actual}')
+            specs[key] = keras.KerasTensor(actual, _get_output_dtype(entries, key))
+    return specs
+
+
+def transform_entries(
+    transform: Callable[[coordinates.Coordinates | None], Augmented],
+    entries: dict[str, Tensor],
+    images: Tensor,
+    layer: Any,
+) -> tuple[Augmented, dict[str, Tensor]]:
+    """Call `transform` with the coordinates of `entries`. Also return the entries that it moved.
+
+    `images` are `(B, H, W, C)`, and `layer` has the `bounding_box_format` and the `flip_pairs`.
+    Padding is kept, and a box that has left the image becomes padding.
+    """
+    batch = {key: ops.cast(entries[key], "float32") for key in entries.keys() & COORDINATE_KEYS}
+    if not batch:
+        return transform(None), {}
+    if len(batch[BOXES if BOXES in batch else KEYPOINTS].shape) == 2:  # of one image
+        batch = {key: values[None] for key, values in batch.items()}
+    boxes = None
+    if BOXES in batch:
+        boxes = coordinates.to_xyxy(batch[BOXES], layer.bounding_box_format, ops.shape(images)[1:3])
+        boxes = ops.where(batch[BOX_LABELS][..., None] < 0, np.nan, boxes)
+    result = transform(coordinates.build_coordinates(images, batch.get(KEYPOINTS), boxes))
+    moved = result.coordinates
+    assert moved is not None
+    if boxes is not None:
+        is_padding, is_absent = ops.isnan(boxes[..., :1]), ops.isnan(moved.boxes[..., :1])
+        boxes = coordinates.from_xyxy(
+            moved.boxes, layer.bounding_box_format, ops.shape(result.images)[1:3]
+        )
+        batch[BOXES] = ops.where(is_padding, batch[BOXES], ops.where(is_absent, 0.0, boxes))
+        has_left = (is_absent & ops.logical_not(is_padding))[..., 0]
+        labels = ops.where(has_left, -1.0, batch[BOX_LABELS])
+        batch[BOX_LABELS] = ops.cast(labels, _get_output_dtype(entries, BOX_LABELS))
+    if KEYPOINTS in batch:
+        batch[KEYPOINTS] = moved.keypoints
+        if layer.flip_pairs:
+            permutation = coordinates.build_permutation(layer.flip_pairs, moved.keypoints.shape[1])
+            batch[KEYPOINTS] = moved.swap_mirrored(moved.keypoints, permutation)
+    return result, {key: ops.reshape(x, ops.shape(entries[key])) for key, x in batch.items()}
+
+
+def _get_output_dtype(entries: dict[str, Tensor], key: str) -> str:
+    return "int32" if key == BOX_LABELS and "int" in str(entries[key].dtype) else "float32"

@@ -9,9 +9,8 @@ from keras import ops
 from keras_selectaugment.augment.base import Augmentation, register
 from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.geometry import broadcast_per_sample
-from keras_selectaugment.augment.label_sources import Augmented
 from keras_selectaugment.augment.pixel_range import ValueRange
-from keras_selectaugment.augment.targets import Paste
+from keras_selectaugment.augment.targets import Augmented, Paste
 from keras_selectaugment.augment.validation import build_argument_error, check_integer
 from keras_selectaugment.backend.kernels import prevent_fusion, take
 from keras_selectaugment.rng import Tensor, to_index, to_partner_indices, uniform

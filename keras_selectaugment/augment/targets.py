@@ -1,4 +1,4 @@
-"""The targets that move with an image's pixels, and the one function that moves them.
+"""What a `transform` returns besides images: the sources of each label, and the moved targets.
 
 A layer samples its parameters once, transforms the images, and returns its `Geometry`.
 `move_targets` applies that to each kind of target.
@@ -6,6 +6,7 @@ A layer samples its parameters once, transforms the images, and returns its `Geo
 
 from typing import Literal, NamedTuple
 
+import keras
 from keras import ops
 
 from keras_selectaugment.augment.functional.coordinates import (
@@ -18,6 +19,8 @@ from keras_selectaugment.augment.functional.resampling import resize_masks
 from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor
 
+# The number of sources read from a third-party layer: enough for a mosaic, or for two mixings.
+MAX_SOURCES = 4
 # What replaces pixels from outside the image. None leaves the choice to the layer.
 type Border = Literal["reflect", "fill"] | None
 
@@ -93,3 +96,87 @@ def _move_masks(masks: Tensor, step: Warp | Crop | Paste, size: tuple, border: B
         return paste_box(masks, take(masks, step.sample_indices), step.box)
     fill = ops.zeros((), masks.dtype) if border == "fill" else None
     return warp(masks, step.matrix, fill, size=size)
+
+
+class Augmented(NamedTuple):
+    """The result of `Augmentation.transform`: images, and how their labels are mixed.
+
+    The label of sample `i` is the sum of the labels of samples `sources[i]`, weighted by
+    `shares[i]`. A layer that does not mix returns `labels_kept(images)`.
+
+    Args:
+        images: float32 `(B, H, W, C)`.
+        sources: int32 `(B, k)` sample indices. Column 0 is the sample itself.
+        shares: float32 `(B, k)` weights, which sum to 1 for each sample.
+        masks: The transformed `(B, H, W, K)` segmentation masks, or None.
+        coordinates: The transformed keypoints and boxes, or None.
+        geometry: How the pixels have moved, which is `()` if they have not and None if that is
+            unknown. The base class applies it to masks, boxes and keypoints.
+
+    Example:
+
+    ```python
+    indices = ops.arange(ops.shape(images)[0])
+    sources = ops.stack([indices, ops.flip(indices, 0)], axis=1)
+    result = Augmented((images + ops.flip(images, 0)) / 2, sources, ops.full(sources.shape, 0.5))
+    ```
+    """
+
+    images: Tensor
+    sources: Tensor
+    shares: Tensor
+    masks: Tensor = None
+    coordinates: Coordinates | None = None
+    geometry: Geometry | None = None
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(self.masks, self.coordinates)
+
+
+def labels_kept(
+    images: Tensor,
+    masks: Tensor = None,
+    coordinates: Coordinates | None = None,
+    geometry: Geometry | None = None,
+) -> Augmented:
+    """Return the `Augmented` of a `transform` that does not mix labels, with these fields."""
+    indices = ops.arange(ops.shape(images)[0], dtype="int32")[:, None]
+    shares = ops.ones_like(indices, dtype="float32")
+    return Augmented(images, indices, shares, masks, coordinates, geometry)
+
+
+def compose_mixing(first: Augmented, second: Augmented) -> Augmented:
+    """Return `second`, computed from `first.images`, with sources in the input of `first`."""
+    if first.sources.shape[1] == 1:
+        return second
+    source_count = first.sources.shape[1] * second.sources.shape[1]
+    sources = ops.reshape(ops.take(first.sources, second.sources, axis=0), (-1, source_count))
+    shares = ops.take(first.shares, second.sources, axis=0) * second.shares[:, :, None]
+    shares = ops.reshape(shares, (-1, source_count))
+    if source_count > 2 * MAX_SOURCES:
+        shares, columns = ops.top_k(shares, 2 * MAX_SOURCES)
+        shares = shares / ops.sum(shares, axis=1, keepdims=True)
+        sources = ops.take_along_axis(sources, columns, axis=1)
+    return second._replace(sources=sources, shares=shares)
+
+
+def merge_batches(sample_mask: Tensor, if_true: Augmented, if_false: Augmented) -> Augmented:
+    """Return the samples of `if_true` where `sample_mask` is True, and of `if_false` elsewhere."""
+    source_count = max(if_true.sources.shape[1], if_false.sources.shape[1])
+
+    def merge_columns(*pair: Tensor) -> Tensor:
+        padded = (ops.pad(x, ((0, 0), (0, source_count - x.shape[1]))) for x in pair)
+        return ops.where(sample_mask[:, None], *padded)
+
+    def merge_samples(*pair: Tensor) -> Tensor:
+        if pair[0] is None:
+            return None
+        return ops.where(ops.reshape(sample_mask, (-1,) + (1,) * (len(pair[0].shape) - 1)), *pair)
+
+    return Augmented(
+        merge_samples(if_true.images, if_false.images),
+        merge_columns(if_true.sources, if_false.sources),
+        merge_columns(if_true.shares, if_false.shares),
+        *keras.tree.map_structure(merge_samples, if_true.targets, if_false.targets),
+    )

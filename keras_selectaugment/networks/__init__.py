@@ -5,8 +5,7 @@ weight), as in the sources of the paper's recipes. The `weight_decay` of Keras's
 """
 
 from keras_selectaugment.networks import rates
-from keras_selectaugment.networks.convnets import resnet, small_cnn, wide_resnet
+from keras_selectaugment.networks.convnets import resnet, shake_shake, small_cnn, wide_resnet
 from keras_selectaugment.networks.pretrained import pretrained
-from keras_selectaugment.networks.shake_shake import shake_shake
 
 __all__ = ["pretrained", "rates", "resnet", "shake_shake", "small_cnn", "wide_resnet"]

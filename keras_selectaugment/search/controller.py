@@ -5,7 +5,6 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.search.snapshot import ModelSnapshot
 from keras_selectaugment.search.space import CHOICE_SIZES
 
 # Published values (Cubuk et al. 2019).
@@ -72,13 +71,7 @@ class Controller:
         for weight in self.network.weights:
             weight.assign(rng.uniform(-MAX_INITIAL_WEIGHT, MAX_INITIAL_WEIGHT, weight.shape))
         self.network.compile(keras.optimizers.Adam(LEARNING_RATE), compute_ppo_loss)
-        self._initial_state = ModelSnapshot(self.network)
         self.baseline: float | None = None
-
-    def reset_state(self) -> None:
-        """Restore the initial weights, optimizer state and baseline."""
-        self._initial_state.restore()
-        self.baseline = None
 
     def sample_choices(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Sample `count` policies autoregressively, as choices of shape `(count, 30)`."""

@@ -11,9 +11,8 @@ import optuna
 
 from keras_selectaugment.augment.policies.tables import Policy, load_policy, save_policy
 from keras_selectaugment.data.outputs import save_output
-from keras_selectaugment.search.child.dataset import split_dataset
-from keras_selectaugment.search.child.network import ChildNetwork
-from keras_selectaugment.search.child.rewards import build_fast_reward, build_scratch_reward
+from keras_selectaugment.search.child import ChildNetwork, build_fast_reward, build_scratch_reward
+from keras_selectaugment.search.dataset import split_dataset
 from keras_selectaugment.search.figures import plot_operations, plot_rewards
 from keras_selectaugment.search.samplers import get_finished_trials
 from keras_selectaugment.search.settings import Settings

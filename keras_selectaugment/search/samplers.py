@@ -54,7 +54,7 @@ class PPOSampler(BaseSampler):
         processed_count = len(self._processed_trial_numbers)
         if trial_numbers[:processed_count] != self._processed_trial_numbers:
             # Clock skew between workers has inserted a trial before the processed ones.
-            self.controller.reset_state()
+            self.controller = Controller(self.seed)
             self._processed_trial_numbers, processed_count = [], 0
         sign = 1 if study.direction == StudyDirection.MAXIMIZE else -1
         for start in range(processed_count, len(trials) - TRIALS_PER_UPDATE + 1, TRIALS_PER_UPDATE):

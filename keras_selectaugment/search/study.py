@@ -14,8 +14,8 @@ from sqlalchemy import URL
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from keras_selectaugment.augment.policies.tables import Policy
-from keras_selectaugment.search.child.dataset import ChildDataset, split_dataset
-from keras_selectaugment.search.child.rewards import RewardFunction
+from keras_selectaugment.search.child import RewardFunction
+from keras_selectaugment.search.dataset import ChildDataset, split_dataset
 from keras_selectaugment.search.migration import (
     FORMAT_VERSION,
     METADATA_KEY,

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.augment.base import register
-from keras_selectaugment.augment.coordinate_formats import BOX_FORMATS, from_xyxy, to_xyxy
+from keras_selectaugment.augment.functional.coordinates import BOX_FORMATS, from_xyxy, to_xyxy
 from keras_selectaugment.augment.validation import check_choice
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.tasks.base import OutputSample

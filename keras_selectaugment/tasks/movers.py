@@ -10,8 +10,7 @@ from typing import Literal
 from keras import ops
 
 from keras_selectaugment.augment.functional.coordinates import build_coordinates
-from keras_selectaugment.augment.label_sources import Augmented
-from keras_selectaugment.augment.targets import Targets
+from keras_selectaugment.augment.targets import Augmented, Targets
 from keras_selectaugment.rng import Tensor
 
 type Kind = Literal["masks", "keypoints", "boxes"]

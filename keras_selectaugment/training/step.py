@@ -15,9 +15,9 @@ from keras_selectaugment import rng
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.base import Augmented, labels_kept
 from keras_selectaugment.augment.functional.coordinates import count_absent
-from keras_selectaugment.augment.label_sources import compose_mixing, merge_batches
 from keras_selectaugment.augment.policies.ranges import WARPS
-from keras_selectaugment.augment.tuned.pool import TunedPool
+from keras_selectaugment.augment.targets import compose_mixing, merge_batches
+from keras_selectaugment.augment.tuned.operations import TunedPool
 from keras_selectaugment.augment.tuned.sampling import FLIPS, TUNABLE, build_name_mask
 from keras_selectaugment.backend.batch_sizes import jit_static
 from keras_selectaugment.backend.kernels import jit, take

@@ -11,7 +11,7 @@ from keras_selectaugment import SelectAugment, networks
 from keras_selectaugment.backend.gradients import compute_gradient
 from keras_selectaugment.backend.hooks import record_calls
 from keras_selectaugment.backend.private import flatten_layers
-from keras_selectaugment.networks.shake_shake import Shake
+from keras_selectaugment.networks.convnets import Shake
 
 slow = pytest.mark.slow
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3)).astype("float32")

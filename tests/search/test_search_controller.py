@@ -7,6 +7,7 @@ from keras import ops
 from optuna.trial import TrialState
 
 from keras_selectaugment.search import PPOSampler, space
+from keras_selectaugment.search.child import ModelSnapshot
 from keras_selectaugment.search.controller import (
     ENTROPY_WEIGHT,
     TRIALS_PER_UPDATE,
@@ -44,13 +45,16 @@ def create_trial(completion_seconds, choices, value, state=TrialState.COMPLETE):
 
 @pytest.fixture(scope="module")
 def shared_controller():
-    return Controller(seed=0)
+    controller = Controller(seed=0)
+    return controller, ModelSnapshot(controller.network)
 
 
 @pytest.fixture
 def controller(shared_controller):
-    shared_controller.reset_state()
-    return shared_controller
+    controller, initial_state = shared_controller
+    initial_state.restore()
+    controller.baseline = None
+    return controller
 
 
 @pytest.mark.parametrize(

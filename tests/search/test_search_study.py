@@ -4,7 +4,7 @@ import pytest
 from optuna.trial import TrialState
 
 from keras_selectaugment.search import Settings, plot_operations, plot_rewards
-from keras_selectaugment.search.child.network import Score
+from keras_selectaugment.search.child import Score
 from keras_selectaugment.search.samplers import get_finished_trials
 from keras_selectaugment.search.space import get_trial_policy
 from keras_selectaugment.search.study import (

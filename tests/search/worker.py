@@ -12,7 +12,7 @@ import json
 import sys
 
 from keras_selectaugment.search import Settings
-from keras_selectaugment.search.child.network import Score
+from keras_selectaugment.search.child import Score
 from keras_selectaugment.search.study import open_study, run_trials
 
 url, name, trials, log_path = sys.argv[1:]

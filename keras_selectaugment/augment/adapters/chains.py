@@ -6,25 +6,36 @@ does at inference is applied to every image that it does not augment, so that al
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.adapters import tracking
 from keras_selectaugment.augment.adapters.function import Function
 from keras_selectaugment.augment.base import Augmentation
+from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.layouts import from_batch, to_batch
 from keras_selectaugment.augment.pixel_range import ValueRange, match_channels
-from keras_selectaugment.augment.resizing import RandomResizedCrop
+from keras_selectaugment.augment.spatial import RandomResizedCrop
 from keras_selectaugment.augment.targets import Targets
 from keras_selectaugment.backend.host import run_outside_trace
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.rng import Tensor
 
 SCALING_LAYERS = keras.layers.Rescaling, keras.layers.Normalization
+_GEOMETRIC_LAYERS = (
+    *("CenterCrop", "RandomCrop", "RandomFlip", "RandomRotation", "RandomShear"),
+    *("RandomTranslation", "RandomZoom", "Resizing"),
+)
+_PHOTOMETRIC_LAYERS = (
+    *("AutoContrast", "Equalization", "GaussianDropout", "GaussianNoise", "Identity"),
+    *("Normalization", "RandomBrightness", "RandomColorDegeneration", "RandomColorJitter"),
+    *("RandomContrast", "RandomErasing", "RandomGaussianBlur", "RandomGrayscale", "RandomHue"),
+    *("RandomInvert", "RandomPosterization", "RandomSaturation", "RandomSharpness"),
+    *("Rescaling", "Solarization"),
+)
 
 
 class PixelSpec(NamedTuple):
@@ -103,11 +114,33 @@ class Stage(NamedTuple):
             return self._get_center_crop().masks_at_inference(masks)
         if not self.behavior.modifies_inputs or not self.moves_pixels(Targets(masks)):
             return masks
-        return tracking.move_masks(self.at_inference, masks, self.input_spec.shape[2])
+        return move_masks(self.at_inference, masks, self.input_spec.shape[2])
 
     def moves_pixels(self, targets: Targets) -> bool:
         """Return whether a third-party layer is geometric. Raise if it cannot move `targets`."""
-        return tracking.check_target_support(self.layer, targets, describe_layer(self.layer))
+        layer, name = self.layer, type(self.layer).__name__
+        is_keras_layer = type(layer) is getattr(keras.layers, name, None)
+        if is_keras_layer and name in _PHOTOMETRIC_LAYERS:
+            return False
+        pads = getattr(layer, "pad_to_aspect_ratio", name != "Resizing")
+        fill_mode = getattr(layer, "fill_mode", None) if pads else None
+        if not is_keras_layer or name not in _GEOMETRIC_LAYERS:
+            remedy = (
+                "Use layers of keras_selectaugment.augment, geometric or color layers of keras."
+                "layers, or a subclass of Augmentation whose `transform` returns its `geometry`."
+            )
+        elif targets.coordinates is not None:
+            remedy = "Use the geometric layers of keras_selectaugment.augment."
+        elif fill_mode not in (None, "reflect", "nearest"):
+            remedy = (
+                'Pixels from outside the image would have no label: use fill_mode="reflect", and '
+                f"no padding. Received: {fill_mode=}"
+            )
+        elif layer.compute_dtype != "float32":
+            remedy = f'Pass dtype="float32" to it. Received: compute_dtype={layer.compute_dtype!r}'
+        else:
+            return True
+        raise ValueError(f"{describe_layer(layer)} cannot transform {targets.describe()}. {remedy}")
 
     def _get_center_crop(self) -> RandomResizedCrop:
         """Return the inference counterpart of a layer that sets the size in training only."""
@@ -176,3 +209,18 @@ def describe_layer(layer: keras.Layer) -> str:
 @functools.cache
 def _build_crop_layer(size: tuple[int, int], **kwargs: Any) -> RandomResizedCrop:
     return run_outside_trace(lambda: RandomResizedCrop(size, seed=0, **kwargs))
+
+
+def move_masks(transform: Callable[[Tensor], Tensor], masks: Tensor, channel_count: int) -> Tensor:
+    """Move `(B, H, W, K)` masks as the geometric `transform` moves images of `channel_count`.
+
+    The layers of `keras.layers` interpolate masks bilinearly and fill them with a constant, which
+    creates classes that do not exist. So `transform` receives images whose values are their own
+    pixel coordinates, with the same seeds as the real images, and the masks are read from those.
+    """
+    shape = (*ops.shape(masks)[:3], channel_count)
+    y, x = (
+        ops.round(transform(ops.broadcast_to(ops.cast(coordinate, "float32"), shape))[..., :1])
+        for coordinate in geometry.build_pixel_grid(masks)
+    )
+    return geometry.gather_pixels(masks, ops.cast(y, "int32"), ops.cast(x, "int32"), None)

@@ -13,12 +13,11 @@ from keras_selectaugment.augment import inputs, validation
 from keras_selectaugment.augment.adapters.chains import PixelSpec
 from keras_selectaugment.augment.adapters.resolve import resolve_layer
 from keras_selectaugment.augment.base import Augmentation, accepts_uint8, register
-from keras_selectaugment.augment.label_sources import Augmented
 from keras_selectaugment.augment.mixing import CutMix, MixUp
 from keras_selectaugment.augment.pixel_range import ValueRange
-from keras_selectaugment.augment.targets import NO_TARGETS, Targets
+from keras_selectaugment.augment.targets import NO_TARGETS, Augmented, Targets
 from keras_selectaugment.augment.tuned import sampling
-from keras_selectaugment.augment.tuned.pool import TunedPool
+from keras_selectaugment.augment.tuned.operations import TunedPool
 from keras_selectaugment.augment.tuned.sampling import (
     CLASS_BUCKETS,
     MIXING_OPERATIONS,

@@ -5,8 +5,7 @@ from keras import layers
 
 from keras_selectaugment.augment.mixing import CutMix, MixUp
 from keras_selectaugment.augment.policies.layers import AutoAugment, RandAugment, TrivialAugment
-from keras_selectaugment.augment.resizing import RandomResizedCrop
-from keras_selectaugment.augment.spatial import Cutout, FlipCrop, RandomErasing
+from keras_selectaugment.augment.spatial import Cutout, FlipCrop, RandomErasing, RandomResizedCrop
 from keras_selectaugment.augment.tuned.sampling import TUNABLE
 from keras_selectaugment.backend.private import flatten_layers
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from keras_selectaugment.augment import OPERATIONS
 from keras_selectaugment.augment.functional import color
 from keras_selectaugment.augment.functional.plans import SKIP
-from keras_selectaugment.augment.policies.operations import apply_operations
+from keras_selectaugment.augment.policies.layers import apply_operations
 from keras_selectaugment.backend import kernels
 
 SEED = np.array([3, 4], "int32")

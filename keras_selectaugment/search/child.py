@@ -1,7 +1,7 @@
-"""Training and evaluating the child network under a policy."""
+"""The child: the small network whose validation accuracy under a policy is its reward."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import keras
@@ -15,9 +15,16 @@ from keras_selectaugment.augment.policies.layers import apply_policy
 from keras_selectaugment.augment.policies.tables import Policy, build_policy_table
 from keras_selectaugment.backend import kernels
 from keras_selectaugment.rng import Tensor, fold, seed_python_generators
-from keras_selectaugment.search.child.dataset import ChildDataset
+from keras_selectaugment.search.dataset import ChildDataset
 from keras_selectaugment.search.settings import CHILD_CONFIGS, Settings
+from keras_selectaugment.search.space import SUB_POLICY_COUNT
 from keras_selectaugment.training.shuffling import compute_permutation
+
+IDENTITY_POLICY: Policy = [2 * (("invert", 0.0, 0),) for _ in range(SUB_POLICY_COUNT)]
+WARMUP_FRACTION = 0.1
+# Relative to the step count and the peak learning rate of a training from scratch.
+FINE_TUNING_STEP_FRACTION = 1 / 20
+FINE_TUNING_RATE_FRACTION = 0.3
 
 
 class Score(NamedTuple):
@@ -96,3 +103,59 @@ class ChildNetwork:
             return Score(0.0, np.inf)
         loss = ops.mean(ops.sparse_categorical_crossentropy(y, logits, from_logits=True))
         return Score(float(np.mean(logits.argmax(axis=1) == y)), float(loss))
+
+
+class ModelSnapshot:
+    """An in-memory copy of a model's weights, seed generator states and optimizer variables."""
+
+    def __init__(self, model: keras.Model) -> None:
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        variables = model.variables + model.optimizer.variables
+        self._values = [(variable, variable.numpy().copy()) for variable in variables]
+
+    def restore(self) -> None:
+        for variable, value in self._values:
+            variable.assign(value)
+
+
+# Receives the accuracy after half of the steps, and raises an exception to prune the trial.
+type PruningCallback = Callable[[float], None]
+type RewardFunction = Callable[[Policy, PruningCallback | None], Score]
+
+
+def compute_schedule(step_count: int) -> np.ndarray:
+    """Return each step's fraction of the peak learning rate: linear warmup, then cosine decay."""
+    progress = (np.arange(step_count) + 0.5) / step_count
+    return np.minimum(progress / WARMUP_FRACTION, (1 + np.cos(np.pi * progress)) / 2)
+
+
+def build_scratch_reward(child: ChildNetwork) -> RewardFunction:
+    """Return the published reward, which trains `child` from its initial weights every time."""
+    initial_state = ModelSnapshot(child.model)
+    schedule, midpoint = compute_schedule(child.step_count), child.step_count // 2
+
+    def compute_reward(policy: Policy, on_midpoint: PruningCallback | None) -> Score:
+        initial_state.restore()
+        child.train(policy, schedule[:midpoint])
+        if on_midpoint:
+            on_midpoint(child.evaluate().accuracy)
+        child.train(policy, schedule[midpoint:], initial_step=midpoint)
+        return child.evaluate()
+
+    return compute_reward
+
+
+def build_fast_reward(child: ChildNetwork) -> RewardFunction:
+    """Train `child` without a policy, and return a reward that fine-tunes from that state."""
+    child.train(IDENTITY_POLICY, compute_schedule(child.step_count))
+    trained_state = ModelSnapshot(child.model)
+    step_count = max(1, round(FINE_TUNING_STEP_FRACTION * child.step_count))
+    schedule = FINE_TUNING_RATE_FRACTION * compute_schedule(step_count)
+
+    def compute_reward(policy: Policy, on_midpoint: PruningCallback | None) -> Score:
+        trained_state.restore()
+        child.train(policy, schedule, initial_step=child.step_count)
+        return child.evaluate()
+
+    return compute_reward

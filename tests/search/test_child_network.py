@@ -6,9 +6,13 @@ import pytest
 
 from keras_selectaugment.search import Settings
 from keras_selectaugment.search.ablations import random_policy
-from keras_selectaugment.search.child import rewards
-from keras_selectaugment.search.child.dataset import split_dataset
-from keras_selectaugment.search.child.network import ChildNetwork
+from keras_selectaugment.search.child import (
+    IDENTITY_POLICY,
+    ChildNetwork,
+    build_fast_reward,
+    build_scratch_reward,
+)
+from keras_selectaugment.search.dataset import split_dataset
 
 INVERT_POLICY = 5 * [(("invert", 1.0, 0), ("invert", 0.0, 0))]
 
@@ -30,32 +34,32 @@ def test_scratch_reward_detects_a_harmful_policy_and_compiles_once(monkeypatch):
     child = build_child()
     train_step = child.model.train_step
     child.model.train_step = lambda *args: traces.append(2) or train_step(*args)
-    compute_reward, midpoint_accuracies = rewards.build_scratch_reward(child), []
-    identity_score = compute_reward(rewards.IDENTITY_POLICY, None)
+    compute_reward, midpoint_accuracies = build_scratch_reward(child), []
+    identity_score = compute_reward(IDENTITY_POLICY, None)
     initial_traces = list(traces)
     assert identity_score.accuracy == 1
     assert compute_reward(INVERT_POLICY, midpoint_accuracies.append).accuracy == 0
     assert midpoint_accuracies == [0]
     # Neither an earlier trial nor the midpoint evaluation affects the score.
-    assert compute_reward(rewards.IDENTITY_POLICY, midpoint_accuracies.append) == identity_score
+    assert compute_reward(IDENTITY_POLICY, midpoint_accuracies.append) == identity_score
     assert traces == initial_traces
     assert set(traces) == {1, 2}
 
 
 def test_fast_reward_fine_tunes_from_one_shared_state():
     child = build_child(epochs=20)
-    compute_reward = rewards.build_fast_reward(child)
-    identity_score = compute_reward(rewards.IDENTITY_POLICY, None)
+    compute_reward = build_fast_reward(child)
+    identity_score = compute_reward(IDENTITY_POLICY, None)
     assert identity_score.accuracy == 1
     assert compute_reward(INVERT_POLICY, None).loss > 2 * identity_score.loss
-    assert compute_reward(rewards.IDENTITY_POLICY, None) == identity_score
+    assert compute_reward(IDENTITY_POLICY, None) == identity_score
     assert int(child.model.optimizer.iterations.numpy()) == 120 + 6
 
 
 def test_identity_policy_feeds_every_sample_unchanged_once_per_epoch():
     child, batches = build_child((10, 14, 4)), []
     child.model.train_on_batch = lambda x, y: batches.append((keras.ops.convert_to_numpy(x), y))
-    child.train(rewards.IDENTITY_POLICY, np.ones(6))
+    child.train(IDENTITY_POLICY, np.ones(6))
     inputs = sorted((x.tobytes(), y) for batch in batches for x, y in zip(*batch, strict=True))
     samples = zip(child.dataset.x_train.astype("float32"), child.dataset.y_train, strict=True)
     assert inputs == sorted((x.tobytes(), y) for x, y in samples)
@@ -89,6 +93,6 @@ def test_channels_first_images_keep_their_layout():
 def test_wrn_40_2_child_trains():
     child = build_child((12, 12, 3), child="wrn-40-2", flip=True, padding=1)
     assert sum(np.prod(w.shape) for w in child.model.trainable_weights) == 2_243_546 - 8 * 129
-    compute_reward = rewards.build_scratch_reward(child)
-    assert compute_reward(rewards.IDENTITY_POLICY, None).accuracy == 1
+    compute_reward = build_scratch_reward(child)
+    assert compute_reward(IDENTITY_POLICY, None).accuracy == 1
     assert np.isfinite(compute_reward(random_policy(5), None).loss)
