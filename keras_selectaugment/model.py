@@ -195,7 +195,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         Args:
             class_names: A name for each class index. Several heads count on, in output order.
         """
-        return reporting.build_report(self._session.inspection, self.selection, class_names)
+        return reporting.build_report(self._session, class_names)
 
     def tuned(self) -> Tuned:
         """Return a copy of the `Tuned` layer with its settings before the cool-down."""

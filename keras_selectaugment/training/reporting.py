@@ -25,7 +25,9 @@ from keras_selectaugment.tasks.movers import Mover
 from keras_selectaugment.tasks.multi_head import MultiHead
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.fit.inspection import Inspection
+from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.layout import Layout
+from keras_selectaugment.training.network_layers import find_random_layers, measure_layers
 from keras_selectaugment.training.preprocessing import build_chains
 from keras_selectaugment.training.run_variables import RunVariables
 
@@ -70,15 +72,25 @@ def build_tuned_layer(inspection: Inspection | None, run: RunVariables, output_c
     )
 
 
-def build_report(
-    inspection: Inspection | None, run: RunVariables, class_names: Sequence[str] | None
-) -> report.Report:
-    return report.build_report(
+def build_report(session: FitSession, class_names: Sequence[str] | None) -> report.Report:
+    def get_class_name(index: int) -> str:
+        return str(index if class_names is None else class_names[index])
+
+    model, run, inspection = session.wrapper, session.run, session.inspection
+    result = report.build_report(
         *_read_state(inspection, run),
         run.arguments.get_disabled_reasons(inspection.step.task if inspection else None),
-        class_names,
+        get_class_name,
         functools.partial(_render_examples, inspection, run.arguments),
     )
+    result.network_layers = [
+        report.NetworkLayer(x.name) for x in find_random_layers(model.classifier)
+    ]
+    if samples := session.layer_samples:
+        result.network_layers = [*measure_layers(model, session.step, samples, get_class_name)]
+    result.averaging_gain = run.average.gain if run.average else None
+    result.lacks_validation = session.holds_out
+    return result
 
 
 def _render_examples(

@@ -15,6 +15,7 @@ from keras import ops
 from keras_selectaugment.backend.kernels import TENSORFLOW, jit
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.rng import Tensor
+from keras_selectaugment.selectors.adaptive.report import AveragingGain
 from keras_selectaugment.training.run_variables import Assignments
 
 # Polynomial decay (Shamir and Zhang 2013): the mean age of the average is a tenth of the run.
@@ -103,6 +104,7 @@ class WeightAverage:
         self.recent: Values = {}  # the statistics of the latest batches alone
         self.training: Values = {}  # empty unless the variables hold the evaluation weights
         self.expected: Values = {}  # what the variables hold, unless the user has set them
+        self.gain: AveragingGain | None = None  # for the report; it is not stored
         self._before: Values = {}  # the moving statistics at the latest snapshot
         self._step = 0  # of that snapshot
         # XLA would compile a kernel for each variable, which takes longer than it saves.

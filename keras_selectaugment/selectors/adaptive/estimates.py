@@ -180,7 +180,7 @@ def update_harm(
         weights = np.exp((table.serial - table.serial.max()) / window)
         harmed, corrupted = _find_harmed_classes(table, is_flip[index], config)
         worst_class[index], excluded[index] = harmed[0] if len(harmed) else -1, -1
-        if len(harmed) and _can_exclude(table, weights, harmed):
+        if len(harmed) and _can_exclude(table, weights, harmed, class_heads):
             excluded[index, : len(harmed)] = harmed[:MAX_EXCLUDED_CLASSES]
             # A flip that corrupts a minority of the classes is judged on the others.
             is_corrupted = np.isin(table.class_index, corrupted)
@@ -194,8 +194,16 @@ def update_harm(
     )
 
 
-def _can_exclude(table: Measurements, weights: np.ndarray, classes: np.ndarray) -> bool:
-    """An operation reveals the label if only one class gets it, or if it favors those that do."""
+def _can_exclude(
+    table: Measurements, weights: np.ndarray, classes: np.ndarray, class_heads: np.ndarray
+) -> bool:
+    """An operation reveals the label if only one class gets it, or if it favors those that do.
+
+    No sample would get it if every class of one output were excluded.
+    """
+    other_heads = np.delete(class_heads, classes.astype(int) % len(class_heads))
+    if class_heads.any() and set(other_heads) != set(class_heads):
+        return False
     is_other = ~np.isin(table.class_index, classes)
     harm, standard_error = estimate_harm(table.drop, table.exposure, weights * is_other)
     return len(np.unique(table.class_index[is_other])) > 1 and harm > -3 * standard_error

@@ -11,7 +11,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-_COLUMNS = 4
+_COLUMNS = 3  # at which the longest title fits
 _MASK_OPACITY = 0.45
 _COORDINATE_COLOR = "lime"
 
@@ -49,7 +49,7 @@ def plot_report(
     """Plot one strip of example images per operation, and below them the `history`."""
     count = len(names)
     rows = math.ceil(len(strips) / _COLUMNS)
-    heights = rows, 1.6 + 0.17 * count
+    heights = 1.25 * rows, 1.6 + 0.17 * count
     figure = Figure(figsize=(11, sum(heights)), dpi=110, layout="constrained")
     above, below = np.ravel(np.array(figure.subfigures(2, height_ratios=heights)))
     for index, (name, (strip, masks, keypoints, boxes)) in enumerate(strips.items(), 1):

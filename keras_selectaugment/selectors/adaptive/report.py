@@ -2,64 +2,64 @@
 
 import dataclasses
 import html
-import math
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_selectaugment.augment.policies.ranges import RANGES
 from keras_selectaugment.augment.tuned import sampling
 from keras_selectaugment.selectors.adaptive.estimates import Z_90, compute_overfitting_interval
 from keras_selectaugment.selectors.adaptive.rules import Rule, TunedRule
-from keras_selectaugment.selectors.adaptive.state import AdaptiveState
+from keras_selectaugment.selectors.adaptive.state import UNMEASURED, AdaptiveState
+from keras_selectaugment.selectors.adaptive.wording import EFFECTS
+from keras_selectaugment.text import format_count, join_words, render_table
 
-_HEADINGS = "Operation", "Images", "Harm (90% interval)", "Classes"
+_HEADINGS = "Name", "Operation", "Images", "Harm (90% interval)", "Classes"
 _LEGEND = (
     "Harm is the fraction of the network's confidence above chance that an operation removes from "
-    "held-out images: 0 is harmless, and 1 leaves a guess. A class is named only if its own test "
-    "shows that it is harmed more than the others."
+    "held-out images, at the strength shown: 0 is harmless, and 1 leaves a guess. It is evidence "
+    "about the label, not proof. `Tuned(never=[...])` takes the names."
 )
 _MAX_RADIUS = 0.5  # a wider interval that includes 0 runs from harmless to ruinous: not reported
+_MIN_NAMED_RATE, _MAX_NAMED_COUNT = 0.05, 3  # of the operations that the summary names
 _NO_EVIDENCE = "not enough evidence"
 
-
-def _get_span(name: str, strength: float) -> float:
-    return abs(RANGES["wide"][name].span) * strength
+type Interval = tuple[float, float]
 
 
-def _describe_shear(strength: float) -> str:
-    return f"up to {math.degrees(math.atan(_get_span('shear_x', strength))):.0f} degrees"
+def summarize_estimate(harm: float, error: float) -> tuple[float | None, Interval | None]:
+    """Return `harm` and its 90% interval, or two None if its standard `error` is too large."""
+    harm, radius = float(harm), float(Z_90 * error)
+    return (
+        (harm, (harm - radius, harm + radius)) if radius < max(_MAX_RADIUS, harm) else (None, None)
+    )
 
 
-def _describe_factor(strength: float) -> str:
-    return f"up to {_get_span('color', strength):.0%} more or less"
+def _format_harm(harm: float | None, interval: Interval | None) -> str:
+    suffix = " ({:z.2f} to {:z.2f})".format(*interval) if interval else ""
+    return _NO_EVIDENCE if harm is None else f"{harm:z.2f}{suffix}"
 
 
-# For each operation of `Tuned`: its title, and its extent at a strength.
-_EFFECTS: dict[str, tuple[str, Callable[[float], str] | None]] = {
-    "shear_x": ("Horizontal shear", _describe_shear),
-    "shear_y": ("Vertical shear", _describe_shear),
-    "translate_x": ("Horizontal translation", lambda s: f"up to {s / 2:.0%} of the width"),
-    "translate_y": ("Vertical translation", lambda s: f"up to {s / 2:.0%} of the height"),
-    "rotate": ("Rotation", lambda s: f"up to {_get_span('rotate', s):.0f} degrees"),
-    "color": ("Saturation", _describe_factor),
-    "contrast": ("Contrast", _describe_factor),
-    "brightness": ("Brightness", _describe_factor),
-    "sharpness": ("Sharpness", _describe_factor),
-    "posterize": ("Posterization", lambda s: f"down to {8 - _get_span('posterize', s):.0f} bits"),
-    "solarize": ("Solarization", lambda s: f"up to the top {s:.0%} of the range"),
-    "auto_contrast": ("Contrast stretch", lambda s: f"blended in up to {s:.0%}"),
-    "equalize": ("Equalization", lambda s: f"blended in up to {s:.0%}"),
-    "erase": ("Erasing", lambda s: f"up to {s / 3:.0%} of the area"),
-    "zoom": ("Zoom", lambda s: f"up to {1 / (1 - sampling.ZOOM * s):.2f}x"),
-    "shift": ("Shift", lambda s: f"up to {sampling.SHIFT * s:.1%} of the side"),
-    "mirror": ("Horizontal flip", None),
-    "upside_down": ("Vertical flip", None),
-    "transpose": ("Transposition", None),
-    "mixup": ("Mixup", None),
-    "cutmix": ("CutMix", None),
-}
+class NetworkLayer(NamedTuple):
+    """A random layer inside the user's network."""
+
+    name: str
+    harm: float | None = None
+    harm_interval: Interval | None = None
+    swapped_classes: tuple[str, ...] = ()  # two that it turns into each other, if there are any
+
+    def format_cells(self) -> Sequence[str]:
+        classes = f"swaps {join_words(self.swapped_classes)}" * bool(self.swapped_classes)
+        return self.name, "A layer of your network", "", _format_harm(*self[1:3]), classes
+
+
+class AveragingGain(NamedTuple):
+    """Scores from 0 to 1 in the latest test of the evaluation weights, such as accuracies."""
+
+    evaluation_score: float
+    last_score: float  # of the weights and statistics that plain Keras would have
+    sample_count: int
 
 
 class Strip(NamedTuple):
@@ -79,8 +79,8 @@ class Operation(NamedTuple):
     strength: float  # the fraction of the operation's range
     rate: float  # the fraction of the images that get it, outside the `spared` classes
     harm: float | None  # at `tested_strength`; None if there is not enough evidence
-    harm_interval: tuple[float, float] | None  # the 90% interval of `harm`
-    tested_strength: float
+    harm_interval: Interval | None  # the 90% interval of `harm`
+    tested_strength: float  # `strength`, or the one that probes test if that is 0
     worst_class: str | None  # None unless a class's own test shows that it is harmed more
     spared: tuple[str, ...]  # the classes that never get it
     reason: str  # why it is not in use
@@ -88,27 +88,19 @@ class Operation(NamedTuple):
 
     def describe_effect(self) -> str:
         """Return text such as "Rotation: up to 51 degrees"."""
-        title, describe = _EFFECTS[self.name] if self.is_builtin else (self.name, None)
+        title, describe = EFFECTS[self.name] if self.is_builtin else (self.name, None)
         return f"{title}: {describe(self.strength)}" if describe and self.in_use else title
 
     def format_cells(self) -> Sequence[str]:
-        harm = _NO_EVIDENCE if self.in_use and self.name not in sampling.MIXING_OPERATIONS else ""
-        if self.harm is not None:
-            interval = (
-                " ({:z.2f} to {:z.2f})".format(*self.harm_interval) if self.harm_interval else ""
-            )
-            harm = f"{self.harm:z.2f}{interval}"
+        is_probed = self.in_use and self.name not in sampling.MIXING_OPERATIONS
+        harm = _format_harm(self.harm, self.harm_interval) * (is_probed or self.harm is not None)
         classes = f"harms {self.worst_class} most" if self.worst_class is not None else ""
         if self.spared:
             more = f" and {len(self.spared) - 3} more" if len(self.spared) > 3 else ""
             classes = f"not applied to {', '.join(self.spared[:3])}{more}"
         rate = f"{self.rate:.0%}" if self.rate >= 0.005 else "under 1%"
-        return (
-            self.describe_effect(),
-            rate if self.in_use else f"none: {self.reason}",
-            harm,
-            classes,
-        )
+        rate = rate if self.in_use else f"none: {self.reason}"
+        return self.name, self.describe_effect(), rate, harm, classes
 
 
 @dataclasses.dataclass(repr=False)
@@ -120,50 +112,96 @@ class Report:
         overfitting_interval: Its 90% interval, or None without the scores, as for a loaded policy.
         allowed_harm: The mean harm that one operation may do.
         operations: An `Operation` for each name.
+        network_layers: A `NetworkLayer` for each random layer inside the network.
+        averaging_gain: An `AveragingGain`, or None without validation data or evaluation weights.
     """
 
     overfitting: float
-    overfitting_interval: tuple[float, float] | None
+    overfitting_interval: Interval | None
     allowed_harm: float
     operations: dict[str, Operation]
     is_measured: bool  # False while the mild prior is applied
     history: np.ndarray  # a row for each change: the epoch, overfitting, strengths, then rates
     epoch_count: int
     render_examples: Callable[["Report", Any], dict[str, Strip]]
+    held_out_error: float  # 1 minus the mean confidence
+    network_layers: Sequence[NetworkLayer] = ()
+    averaging_gain: AveragingGain | None = None
+    lacks_validation: bool = False
 
-    def _summarize(self) -> str:
+    def _describe_applied(self) -> str:
+        used = [each for each in self._sort_operations() if each.in_use]
+        named = [each for each in used if each.rate >= _MIN_NAMED_RATE][:_MAX_NAMED_COUNT]
+        phrases = [f"{each.name} to {each.rate:.0%}" for each in named]
+        if others := used[len(named) :]:
+            count = format_count(len(others), "other operation" if named else "operation")
+            phrases.append(f"{count} to at most {max(others[0].rate, 0.01):.0%}")
+        return f"Applied: {join_words(phrases)} of the images." if used else "Applied: nothing."
+
+    def _describe_left_out(self) -> Iterator[str]:
+        by_reason: dict[str, list[str]] = {}
+        for operation in self.operations.values():
+            if operation.reason not in ("", "not needed", "not applicable", "changes no pixel"):
+                by_reason.setdefault(operation.reason, []).append(operation.name)
+        for reason, names in by_reason.items():
+            is_long = len(names) > _MAX_NAMED_COUNT
+            yield f"{f'{len(names)} operations' if is_long else join_words(names)} ({reason})"
+
+    def _describe_next_step(self) -> str:
+        if layers := [layer.name for layer in self.network_layers if layer.swapped_classes]:
+            return f"remove {join_words(layers)} from the network, and train it again."
         if not self.is_measured:
-            return "There is not enough evidence yet, so augmentation is a mild fixed recipe."
-        degree, amount = (
-            ("hardly overfits", "light")
-            if self.overfitting < 0.2
-            else ("overfits moderately", "moderate")
-            if self.overfitting < 0.5
-            else ("overfits strongly", "strong")
+            return "train longer. There is not enough evidence yet, so this is a mild fixed recipe."
+        if self.lacks_validation:
+            return "give `fit` validation data. Without it, training images are held out."
+        interval = ", 90% interval {:.2f} to {:.2f}"
+        measured = f"(overfitting {self.overfitting:.2f}"
+        measured += (
+            f"{interval.format(*self.overfitting_interval)})" if self.overfitting_interval else ")"
         )
-        summary = f"The network {degree} ({self.overfitting:.2f}), so augmentation is {amount}."
-        if self.overfitting_interval is None:
-            return summary
-        lower, upper = self.overfitting_interval
-        return f"{summary}\nThe 90% interval of the overfitting is {lower:.2f} to {upper:.2f}."
+        if self.held_out_error < 0.05:
+            return f"test it on new images. It makes few validation errors {measured}."
+        if self.overfitting < 0.2:
+            return f"train longer. The network still underfits {measured}."
+        if self.overfitting < 0.5:
+            return f"train longer or add images. The network overfits moderately {measured}."
+        return f"add images, or start from pretrained weights. It overfits strongly {measured}."
+
+    def _summarize(self) -> Iterator[str]:
+        """Yield at most five lines."""
+        for layer in [each for each in self.network_layers if each.swapped_classes][:1]:
+            yield (
+                f"Your layer {layer.name} destroys labels: it turns "
+                f"{join_words(layer.swapped_classes)} into each other, which the network confuses."
+            )
+        yield self._describe_applied()
+        if left_out := "; ".join(self._describe_left_out()):
+            yield f"Left out: {left_out}."
+        if self.averaging_gain:
+            score, last_score, count = self.averaging_gain
+            yield (
+                f"Averaged weights: {100 * (score - last_score):+.1f} points on {count} validation "
+                f"images ({score:.0%}, against {last_score:.0%} for the last weights)."
+            )
+        yield f"Next: {self._describe_next_step()}"
+
+    def _sort_operations(self) -> list[Operation]:
+        return sorted(self.operations.values(), key=lambda operation: -operation.rate)
 
     def _build_table(self) -> list[Sequence[str]]:
-        operations = sorted(self.operations.values(), key=lambda operation: -operation.rate)
-        return [_HEADINGS, *(operation.format_cells() for operation in operations)]
+        entries: list[Any] = [*self.network_layers, *self._sort_operations()]
+        return [_HEADINGS, *(entry.format_cells() for entry in entries)]
 
     def __repr__(self) -> str:
         rows = self._build_table()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([self._summarize(), "", *lines, "", _LEGEND])
+        return "\n".join([*self._summarize(), "", *lines, "", textwrap.fill(_LEGEND, 100)])
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for row, tag in ((r, "th" if r is _HEADINGS else "td") for r in self._build_table())
-        )
-        table = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<p>{self._summarize()}</p><table>{table}</table><p>{html.escape(_LEGEND)}</p>"
+        summary = "<br>".join(map(html.escape, self._summarize()))
+        table = render_table(self._build_table())
+        return f"<p>{summary}</p>{table}<p>{html.escape(_LEGEND)}</p>"
 
     def plot(self, images: Any = None) -> Any:
         """Plot each operation in use on some images, and how many images got it in each epoch.
@@ -185,46 +223,49 @@ def build_report(
     state: AdaptiveState,
     rule: Rule,
     disabled_reasons: Mapping[str, str],
-    class_names: Sequence[str] | None,
+    get_class_name: Callable[[int], str],
     render_examples: Callable[[Report, Any], dict[str, Strip]],
 ) -> Report:
-    rates, tested = rule.compute_applied_rates(state), rule.get_tested_strength(state)
+    rates, settings = rule.compute_applied_rates(state), state.settings
+    tested = np.where(settings.rate > 0, settings.strength, rule.get_tested_strength(state))
     # The stored harm is per unit of strength, and a continuous operation applies half on average.
     scales = tested / np.where(rule.is_continuous, 2, 1)
     is_undecided = rule.find_undecided_flips(state)
 
-    def get_class_name(index: int) -> str:
-        return str(index if class_names is None else class_names[index])
-
     def build_operation(index: int, name: str) -> Operation:
-        in_use = bool(state.settings.rate[index] > 0)
-        harm = float(state.harm.value[index] * scales[index])
-        radius = float(Z_90 * state.harm.standard_error[index] * scales[index])
-        is_measured = radius < max(_MAX_RADIUS, harm)
-        has_interval = is_measured and (radius > 0 or state.harm.measurements.serial[index].any())
+        in_use, error = bool(settings.rate[index] > 0), state.harm.standard_error[index]
+        harm, interval = summarize_estimate(
+            *scales[index] * np.array([state.harm.value[index], error])
+        )
+        if error >= UNMEASURED:
+            harm = interval = None
+        elif not (error or state.harm.measurements.serial[index].any()):  # a migrated estimate
+            interval = None
         reasons = {
             disabled_reasons.get(name, "cannot be used with this task"): rule.is_never[index],
+            "not applicable": name == "transpose" and not state.harm.is_applicable[index],
             "changes no pixel": not state.harm.is_applicable[index],
             _NO_EVIDENCE: is_undecided[index] or not state.has_estimates(),
-            "harmful": rule.is_flip[index] or (is_measured and state.overfitting.value > 0),
-            "not needed": True,
+            "not needed": rule.is_mixing[index]
+            or not (rule.is_flip[index] or (harm and state.overfitting.value)),
+            "harmful": True,
         }
         worst_class, spared = (
             int(state.harm.worst_class[index]),
-            state.settings.get_excluded_classes(index),
+            settings.get_excluded_classes(index),
         )
         return Operation(
             name=name,
             in_use=in_use,
-            strength=float(state.settings.strength[index]),
+            strength=float(settings.strength[index]),
             rate=float(rates[index]),
-            harm=harm if is_measured else None,
-            harm_interval=(harm - radius, harm + radius) if has_interval else None,
+            harm=harm,
+            harm_interval=interval,
             tested_strength=float(tested[index]),
             worst_class=get_class_name(worst_class) if worst_class >= 0 else None,
             spared=tuple(map(get_class_name, spared)) if in_use else (),
             reason="" if in_use else next(text for text, applies in reasons.items() if applies),
-            is_builtin=isinstance(rule, TunedRule) and name in _EFFECTS,
+            is_builtin=isinstance(rule, TunedRule) and name in EFFECTS,
         )
 
     return Report(
@@ -236,4 +277,5 @@ def build_report(
         history=state.history.to_rows(),
         epoch_count=int(state.schedule.epoch_count),
         render_examples=render_examples,
+        held_out_error=float(state.overfitting.held_out_error),
     )

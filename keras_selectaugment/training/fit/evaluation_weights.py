@@ -7,8 +7,10 @@ import keras
 import numpy as np
 
 from keras_selectaugment.backend.host import broadcast_from_first_process
+from keras_selectaugment.selectors.adaptive.report import AveragingGain
 from keras_selectaugment.selectors.monitoring import Samples
 from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.tasks.base import ClassScores
 from keras_selectaugment.training.fit.backend import Backend
 from keras_selectaugment.training.fit.scoring import StepScorer
 from keras_selectaugment.training.weight_average import WeightAverage
@@ -126,12 +128,20 @@ class EvaluationWeights:
 
     def _test_average(self, backend: Backend, scorer: StepScorer) -> None:
         samples = self.validation or Samples.concatenate(self.batches)
-        scores = []
-        for uses_average in (True, False):
-            self.average.swap_in(backend, uses_average)
-            indices = np.arange(len(samples))[:_TEST_SIZE]
-            scores.append(scorer.score(samples, indices, len(self.batches[0]))[0])
+        indices = np.arange(len(samples))[:_TEST_SIZE]
+
+        def score_weights(uses_average: bool | None) -> ClassScores:
+            if uses_average is not None:
+                self.average.swap_in(backend, uses_average)
+            return scorer.score(samples, indices, len(self.batches[0]))[0]
+
+        lagging = score_weights(None) if self.validation and self.average.statistics else None
+        scores = score_weights(True), score_weights(False)
         is_rejected = is_worse(scores[0].value, scores[1].value, scores[1].weight)
+        if self.validation and (weight := scores[1].weight).any():
+            pair = scores[is_rejected], lagging or scores[1]
+            score, last_score = (np.average(each.is_correct, weights=weight) for each in pair)
+            self.average.gain = AveragingGain(float(score), float(last_score), len(indices))
         counters = self.average.counters
         self.average.counters = counters._replace(
             tested_age=counters.age, uses_average=int(broadcast_from_first_process(not is_rejected))

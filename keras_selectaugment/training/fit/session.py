@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_selectaugment.backend.host import broadcast_from_first_process
@@ -21,6 +22,7 @@ from keras_selectaugment.training.fit.inspection import Inspection, inspect_batc
 from keras_selectaugment.training.fit.non_finite import NonFiniteCallback
 from keras_selectaugment.training.fit.plateaus import PlateauReferences
 from keras_selectaugment.training.fit.scoring import StepScorer
+from keras_selectaugment.training.network_layers import SAMPLE_COUNT, find_random_layers
 from keras_selectaugment.training.shuffling import Shuffler
 from keras_selectaugment.training.step import Step
 from keras_selectaugment.training.step_cache import StepCache
@@ -45,6 +47,7 @@ class FitSession(keras.callbacks.Callback):
         self.lookahead, self.is_verbose, self.epoch_step = Lookahead(), False, 0
         self.validation_batches: Sequence[tuple] = ()  # the first ones, until they are inspected
         self.validation_samples: Samples | None = None
+        self.layer_samples: Samples | None = None  # on which `report` measures the random layers
         self.holds_out = False  # whether the selector needs held-out samples, and has no others
         self.shuffler: Shuffler | None = None
         self.monitor: Monitor | None = None
@@ -128,6 +131,7 @@ class FitSession(keras.callbacks.Callback):
                 for weights in (classifier.trainable_weights, classifier.weights)
             )
             self.plateaus = PlateauReferences(user_callbacks)
+            self.has_random_layers = bool(find_random_layers(classifier))
             may_stop = any(isinstance(c, keras.callbacks.EarlyStopping) for c in user_callbacks)
             plan = FitPlan(
                 self.validation_samples, may_stop, trainable_count / count if count else 1
@@ -259,6 +263,11 @@ class FitSession(keras.callbacks.Callback):
     def _run_monitor(self, monitor: Monitor, backend: Backend) -> None:
         batches, scorer = backend.peek_execution(), self._build_scorer(backend)
         samples = Samples.concatenate(list(map(Samples.from_data, batches)))
+        if self.has_random_layers and len(self.layer_samples or ()) < SAMPLE_COUNT:
+            kept = self.validation_samples or Samples.concatenate(
+                [*filter(None, [self.layer_samples]), samples]
+            )
+            self.layer_samples = kept.take(np.arange(len(kept))[:SAMPLE_COUNT])
         values = {key: ops.convert_to_numpy(value) for key, value in scorer.state.items()}
         with contextlib.ExitStack() as stack:
             if self.weights and monitor.may_score(self.epoch_step):

@@ -55,7 +55,7 @@ def test_mirror_excludes_only_classes_that_are_mirror_images(tuned_run):
 
 def test_report_renders_as_text_table_and_figure(tuned_run):
     report = tuned_run[0].report(class_names=["<b>left", "right", *"cdefgh"])
-    (line,) = (line for line in str(report).splitlines() if line.startswith("Horizontal flip"))
+    (line,) = (line for line in str(report).splitlines() if line.startswith("mirror "))
     assert "35%" in line and line.endswith("not applied to <b>left, right")
     assert f"Rotation: up to {135 * report.operations['rotate'].strength:.0f} degrees" in str(
         report

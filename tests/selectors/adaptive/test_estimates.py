@@ -171,6 +171,12 @@ def test_harm_is_that_of_the_worst_head():
     assert state.harm.value[0] == pytest.approx(0.5)
 
 
+def test_flip_that_corrupts_every_class_of_one_head_is_harmful_and_excludes_none():
+    classes = np.arange(400) % 8
+    state = measure(0.9, np.where(classes > 5, 0.1, 0.9), classes, heads=(0,) * 6 + (1, 1))
+    assert state.harm.value[0] > 0.9 and not state.settings.get_excluded_classes(0)
+
+
 def test_unmeasured_operation_borrows_from_its_family_only():
     state = AdaptiveState.build_empty(5).harm._replace(
         standard_error=np.array([0.05, 0.05, 0.05, UNMEASURED, UNMEASURED])
