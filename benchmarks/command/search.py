@@ -22,8 +22,12 @@ from scipy.stats import spearmanr
 from keras_selectaugment.augment.policies.tables import load_policy
 from keras_selectaugment.search import Settings, search_policy
 from keras_selectaugment.search.ablations import random_policy
-from keras_selectaugment.search.child import IDENTITY_POLICY, ChildNetwork, build_scratch_reward
-from keras_selectaugment.search.dataset import split_dataset
+from keras_selectaugment.search.child import (
+    IDENTITY_POLICY,
+    ChildNetwork,
+    build_scratch_reward,
+    split_dataset,
+)
 
 # The number of samples for the search, the number held out from it, and its settings.
 TASKS = {

@@ -15,7 +15,8 @@ import optuna
 from keras_selectaugment.search import Settings, space
 from keras_selectaugment.search.child import Score
 from keras_selectaugment.search.samplers import SAMPLER_NAMES
-from keras_selectaugment.search.study import get_best_trials, run_trials
+from keras_selectaugment.search.space import get_best_trials
+from keras_selectaugment.search.study import run_trials
 
 
 def run_search(sampler, trials, noise, seed):

@@ -18,14 +18,10 @@ def _is_feature_map(output: Any) -> bool:
     return len(getattr(output, "shape", ())) == 4
 
 
-def _count_pixels(feature_maps: Tensor) -> int:
-    return to_channels_last(feature_maps[:1])[..., 0].size
-
-
 def grad_cam(
     classifier: keras.Model, images: np.ndarray, labels: np.ndarray, layer: str | None = None
 ) -> np.ndarray:
-    """Compute a Grad-CAM heatmap for the label of each image.
+    """Compute Grad-CAM heatmaps `(N, H, W)`, from 0 to 1, for the label of each image.
 
     Args:
         classifier: A Functional, Sequential or subclassed model. It may contain nested models.
@@ -33,20 +29,16 @@ def grad_cam(
         labels: Class indices of shape `(N,)`, or one-hot vectors.
         layer: The name of the layer whose output is explained. Defaults to the last layer whose
             output is a feature map of more than one pixel.
-
-    Returns:
-        An array of shape `(N, H, W)` with values from 0 to 1.
     """
     inputs = ops.convert_to_tensor(np.asarray(images, "float32"))
     leaf_layers = [leaf for leaf in flatten_layers(classifier) if len(flatten_layers(leaf)) == 1]
     with record_calls(*leaf_layers) as calls:
         classifier(inputs, training=False)
-    candidates = [
-        call
-        for call in calls
-        if _is_feature_map(call.outputs)
-        and (call.layer.name == layer if layer else _count_pixels(call.outputs) > 1)
-    ]
+    candidates = [call for call in calls if _is_feature_map(call.outputs)]
+    if layer:
+        candidates = [call for call in candidates if call.layer.name == layer]
+    else:
+        candidates = [c for c in candidates if to_channels_last(c.outputs[:1])[..., 0].size > 1]
     if not candidates:
         qualifier = f" named {layer!r}" if layer else ""
         raise ValueError(

@@ -1,4 +1,13 @@
-"""The figures and their statistics. The keys of a mapping argument name the compared items."""
+"""The figures and their statistics. The keys of a mapping argument name the compared items.
+
+Args:
+    labels: Class indices of shape `(N,)`, or one-hot vectors.
+    selected: A boolean mask of shape `(N,)`, or for rates also `(snapshot_count, N)`, such as
+        `SelectionLog.selected`.
+    features: Arrays of shape `(N, feature_count)` for the same samples, from `model.features`.
+    class_names: The name of each class index. By default, the indices are shown.
+    value_range: The minimum and maximum pixel value.
+"""
 
 import math
 import textwrap
@@ -45,9 +54,8 @@ def _draw_image(axes: Axes, image: np.ndarray, value_range: tuple[float, float])
     low, high = value_range
     pixels = np.clip((np.asarray(image, "float32") - low) / (high - low), 0, 1)
     (pixels,) = to_channels_last(pixels[None])
-    axes.imshow(
-        pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0], cmap="gray", vmin=0, vmax=1
-    )
+    pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
+    axes.imshow(pixels, cmap="gray", vmin=0, vmax=1)
     axes.set(xticks=[], yticks=[])
 
 
@@ -59,22 +67,9 @@ def plot_preview(
     class_names: Sequence[str] | None = None,
     value_range: tuple[float, float] = (0, 255),
 ) -> Figure:
-    """Plot each image next to the classifier's input for it. Selected images have a frame.
+    """Plot a batch `before` and `after` augmentation. The `selected` images have a frame.
 
-    Args:
-        before: A batch of images before augmentation.
-        after: The same batch after augmentation.
-        selected: A boolean mask of shape `(N,)`.
-        labels: Class indices of shape `(N,)`, or one-hot vectors.
-        class_names: The name of each class index. By default, the indices are shown.
-        value_range: The minimum and maximum pixel value.
-
-    Example:
-
-    ```python
-    batch = model.select(x_train[:16], y_train[:16])
-    plot_preview(x_train[:16], batch.images, batch.selected, y_train[:16])
-    ```
+    `model.select(before, labels)` returns `after` as its `images`, and `selected`.
     """
     column_count = min(4, len(before))
     row_count = math.ceil(len(before) / column_count)
@@ -96,11 +91,7 @@ def plot_preview(
 
 
 def plot_ratio(histories: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
-    """Plot the fraction of images augmented in each epoch (Figure 5 of the paper).
-
-    Args:
-        histories: A mapping from the name of a run to the `history.history` of its `fit`.
-    """
+    """Plot the fraction augmented in each run's `history.history` (Figure 5 of the paper)."""
     figure = _create_figure(8, 4)
     axes = figure.subplots()
     ratios = [history["augment_ratio"] for history in histories.values()]
@@ -144,23 +135,15 @@ def plot_confusion(counts: np.ndarray) -> Figure:
 def plot_selection_rates(
     labels: np.ndarray, selected: np.ndarray, class_names: Sequence[str] | None = None
 ) -> Figure:
-    """Plot the selection rate of each class: of more than 40, the 20 highest and the 20 lowest.
-
-    Args:
-        labels: Class indices of shape `(N,)`, or one-hot vectors.
-        selected: A boolean mask of shape `(N,)`, or `(snapshot_count, N)` for several steps,
-            such as `SelectionLog.selected`.
-        class_names: The name of each class index. By default, the indices are shown.
-    """
+    """Plot the selection rate of each class: of more than 40, the 20 highest and the 20 lowest."""
     rates = sorted(selection_rates(labels, selected).items(), key=lambda item: item[1])
     plotted_rates = rates if len(rates) <= 40 else rates[:20] + rates[-20:]
     figure = _create_figure(7, 1.3 + 0.28 * len(plotted_rates))
     axes = figure.subplots()
     positions = range(len(plotted_rates))
     axes.barh(positions, [rate for _, rate in plotted_rates])
-    axes.set_yticks(
-        positions, [_format_class_name(label, class_names) for label, _ in plotted_rates]
-    )
+    names = [_format_class_name(label, class_names) for label, _ in plotted_rates]
+    axes.set_yticks(positions, names)
     mean_line = axes.axvline(float(np.mean(selected)), color="black", linestyle=":")
     axes.set(xlabel="Images selected for augmentation, in the steps sampled", xlim=(0, None))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -180,13 +163,7 @@ def plot_grad_cam(
 ) -> Figure:
     """Plot each image next to each classifier's Grad-CAM heatmap (Figure 4 of the paper).
 
-    Args:
-        classifiers: A mapping from a column title to a model, such as `model.classifier`.
-        images: A batch of the classifiers' inputs.
-        labels: Class indices of shape `(N,)`, or one-hot vectors.
-        class_names: The name of each class index. By default, the indices are shown.
-        value_range: The minimum and maximum pixel value.
-        layer: The name of the layer whose output is explained, as in `grad_cam`.
+    `classifiers` maps a column title to a model. `images` and `layer` are as for `grad_cam`.
     """
     column_count = len(classifiers) + 1
     figure = _create_figure(1.6 * column_count + 0.4, 1.6 * len(images) + 0.4)
@@ -207,12 +184,7 @@ def plot_tsne(
 ) -> Figure:
     """Plot a t-SNE embedding of each set of features (Figures 7 and 8 of the paper).
 
-    Args:
-        features: A mapping from a title to an array of shape `(N, feature_count)`, such as
-            `model.features(x)`. All arrays describe the same samples.
-        labels: Class indices of shape `(N,)`, or one-hot vectors. As in the paper, only ten
-            classes are plotted: those with the lowest indices.
-        class_names: The name of each class index. By default, the indices are shown.
+    As in the paper, only ten classes are plotted: those with the lowest indices.
     """
     labels = to_single_labels(labels)
     classes = np.unique(labels)[:10]
@@ -234,17 +206,8 @@ def plot_tsne(
 def plot_centroid_distances(features: Mapping[str, np.ndarray], labels: np.ndarray) -> Figure:
     """Plot histograms of the distance to the class centroid (Figure 2 of the paper).
 
-    Args:
-        features: A mapping from a name to an array of shape `(N, feature_count)`. All arrays
-            describe the same samples. The first, without augmentation, defines the centroids.
-        labels: Class indices of shape `(N,)`, or one-hot vectors.
-
-    Example:
-
-    ```python
-    augmented = model.select(x, y).images
-    plot_centroid_distances({"clean": model.features(x), "augmented": model.features(augmented)}, y)
-    ```
+    The first of `features`, without augmentation, defines the centroids. Another may be
+    `model.features(model.select(x, y).images)`.
     """
     clean = next(iter(features.values()))
     distances = [centroid_distances(values, labels, clean) for values in features.values()]
@@ -264,17 +227,7 @@ def plot_centroid_distances(features: Mapping[str, np.ndarray], labels: np.ndarr
 
 
 def selection_rates(labels: np.ndarray, selected: np.ndarray) -> dict[int, float]:
-    """Return for each class index the fraction of its samples that were selected.
-
-    Args:
-        labels: Class indices of shape `(N,)`, or one-hot vectors.
-        selected: A boolean mask of shape `(N,)`, or `(snapshot_count, N)` for several steps.
-
-    Example:
-
-    >>> selection_rates([0, 0, 1], [True, False, False])
-    {0: 0.5, 1: 0.0}
-    """
+    """Return for each class index the fraction of its samples that were selected."""
     labels, sample_rates = to_single_labels(labels), np.atleast_2d(selected).mean(axis=0)
     return {int(label): float(sample_rates[labels == label].mean()) for label in np.unique(labels)}
 
@@ -284,20 +237,9 @@ def centroid_distances(
 ) -> np.ndarray:
     """Compute the Euclidean distance from each sample's features to the centroid of its class.
 
-    Args:
-        features: An array of shape `(N, feature_count)`.
-        labels: Class indices of shape `(N,)`, or one-hot vectors.
-        clean: The features of the same samples without augmentation, from which the centroids
-            are computed. Defaults to `features`.
-
-    Example:
-
-    >>> centroid_distances(np.array([[0, 0], [6, 8], [1, 1]]), [0, 0, 1])
-    array([5., 5., 0.])
+    The centroids are those of `clean`, the features without augmentation, or else of `features`.
     """
     clean = features if clean is None else clean
     classes, class_indices = np.unique(to_single_labels(labels), return_inverse=True)
-    centroids = np.stack(
-        [clean[class_indices == index].mean(axis=0) for index in range(len(classes))]
-    )
+    centroids = np.stack([clean[class_indices == i].mean(axis=0) for i in range(len(classes))])
     return np.linalg.norm(features - centroids[class_indices], axis=1)

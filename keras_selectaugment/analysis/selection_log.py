@@ -14,12 +14,9 @@ MAX_PREVIEW_COUNT = 24
 class Snapshot(NamedTuple):
     """The selections at the start of one epoch. Run directories store these field names."""
 
-    selected: np.ndarray
-    """A boolean mask with one element for each sample of the log."""
-    shown: np.ndarray
-    """The indices of the preview samples: half of them selected, if there are enough of both."""
-    images: np.ndarray
-    """The classifier's inputs for the preview samples."""
+    selected: np.ndarray  # bool, with one element for each sample of the log
+    shown: np.ndarray  # indices of the preview samples: half of them selected, if there are enough
+    images: np.ndarray  # the classifier's inputs for the preview samples
 
 
 class SelectionLog(keras.callbacks.Callback):
@@ -49,8 +46,7 @@ class SelectionLog(keras.callbacks.Callback):
         self.batch_size, self.times = min(batch_size, len(x)), times
         sample_count = len(x) - len(x) % self.batch_size
         self.x, self.y = np.asarray(x[:sample_count]), np.asarray(y[:sample_count])
-        self.snapshots: dict[int, Snapshot] = {}
-        """Keyed by the zero-based epoch index."""
+        self.snapshots: dict[int, Snapshot] = {}  # by zero-based epoch index
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         recorded_epochs = (np.arange(self.times) + 0.5) * self.params["epochs"] // self.times

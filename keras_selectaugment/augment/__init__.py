@@ -1,6 +1,6 @@
 """Keras layers that augment a batch, with random parameters for each image."""
 
-from keras_selectaugment.augment.adapters.resolve import NAMED
+from keras_selectaugment.augment.adapters.function import NAMED
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.choice import RandomChoice
 from keras_selectaugment.augment.mixing import CutMix, MixUp

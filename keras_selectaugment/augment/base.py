@@ -9,17 +9,13 @@ import keras
 from keras import ops
 
 from keras_selectaugment.augment import inputs, layouts, pixel_range, range_check
-from keras_selectaugment.augment.functional.coordinates import (
-    BOX_FORMATS,
-    Coordinates,
-    check_flip_pairs,
-)
+from keras_selectaugment.augment.functional.coordinates import BOX_FORMATS, Coordinates
 from keras_selectaugment.augment.inputs import COORDINATE_KEYS, MASKS, Entries
-from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange
+from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange, normalize_value_range
 from keras_selectaugment.augment.targets import Augmented as Augmented
 from keras_selectaugment.augment.targets import Geometry, Targets, move_targets
 from keras_selectaugment.augment.targets import labels_kept as labels_kept
-from keras_selectaugment.augment.validation import check_choice, check_number
+from keras_selectaugment.augment.validation import check_choice, check_flip_pairs, check_number
 from keras_selectaugment.backend import host, kernels, private
 from keras_selectaugment.rng import Tensor, fold, uniform
 
@@ -60,6 +56,7 @@ class Augmentation(keras.layers.Layer):
 
     needs_value_range = True  # whether the result depends on `value_range`, which is then checked
     mixes_labels = False
+    reads_classes = False  # whether `transform` takes the labels as int32 `(B, n)` `classes`
     num_classes: int | None = None
     output_size: tuple[int, int] | None = None  # (height, width), if the layer sets them
     compiles_unknown_sizes = True  # if True, XLA compiles once for each image size in a stream
@@ -80,19 +77,13 @@ class Augmentation(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.value_range = (
-            None if value_range is None else pixel_range.normalize_value_range(value_range)
-        )
+        self.value_range = None if value_range is None else normalize_value_range(value_range)
         self.seed = seed
-        self.data_format = check_choice(
-            "data_format",
-            data_format or keras.config.image_data_format(),
-            ("channels_last", "channels_first"),
-        )
+        data_format = data_format or keras.config.image_data_format()
+        self.data_format = check_choice("data_format", data_format, layouts.DATA_FORMATS)
         self.probability = check_number("probability", probability, 0, 1)
-        self.bounding_box_format = check_choice(
-            "bounding_box_format", bounding_box_format, BOX_FORMATS
-        )
+        check_choice("bounding_box_format", bounding_box_format, BOX_FORMATS)
+        self.bounding_box_format = bounding_box_format
         self.flip_pairs = check_flip_pairs(flip_pairs)
         self.generator = keras.random.SeedGenerator(seed)
         self.range_check_state = range_check.RangeCheckState()
@@ -198,29 +189,21 @@ class Augmentation(keras.layers.Layer):
         return keras.tree.map_structure(lambda x: x.shape, self.compute_output_spec(data))
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._get_attributes(
-            "value_range", "seed", "data_format", "probability", "bounding_box_format", "flip_pairs"
-        )
-
-    def _get_attributes(self, *names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names}
+        """Store each constructor argument of this package's classes, from its attribute."""
+        package = __name__.rpartition(".")[0]
+        classes = [cls for cls in type(self).__mro__[::-1] if cls.__module__.startswith(package)]
+        names = [name for cls in classes for name in inspect.signature(cls).parameters]
+        return super().get_config() | {n: getattr(self, n) for n in names if hasattr(self, n)}
 
     def _map_entries(self, fn: Callable[[Entries], Entries], data: Any, labels: Any) -> Any:
         """Apply `fn` to the entries that the layer reads, and restore the input structure."""
         if isinstance(data, Mapping):
-            entries = inputs.select_entries(data, self._reads_labels())
+            entries = inputs.select_entries(data, self.mixes_labels or self.reads_classes)
             return inputs.merge_entries(data, fn(entries))
         if isinstance(data, tuple):
             data, labels = data
         result = self._map_entries(fn, {"images": data, "labels": labels}, None)
         return result["images"] if labels is None else (result["images"], result["labels"])
-
-    def _reads_labels(self) -> bool:
-        return self.mixes_labels
-
-    def _get_transform_kwargs(self, labels: Tensor) -> dict[str, Any]:
-        """Return additional arguments of `transform` for a batch of labels."""
-        return {}
 
     def _infer_axes(self, entries: Entries, key: str = "images") -> str:
         if key == MASKS:
@@ -279,41 +262,35 @@ class Augmentation(keras.layers.Layer):
         # An explicit `value_range` is trusted for one dark batch, except in a direct call on
         # several images: that may be the only call, and an error there interrupts no training.
         is_single_image = sizes.get("B", 1) == 1
-        allow_first_dark_batch = self.value_range is not None and (is_single_image or is_stream)
+        allow_dark_batch = self.value_range is not None and (is_single_image or is_stream)
         has_known_size = None not in (sizes["H"], sizes["W"])
         xla = self.uses_xla and (self.compiles_unknown_sizes or has_known_size)
-        run = self._get_compiled_function(kernels.is_on_single_cpu(), allow_first_dark_batch, xla)
+        run = self._get_compiled_function(kernels.is_on_single_cpu(), allow_dark_batch, xla)
         result, checks = run(entries, self.generator.next(), self.range_check_state.state.value)
         if "range_flags" in checks:
             self.range_check_state.record(checks["range_flags"])
-        for check, key, message in self._describe_checks():
-            if check in checks:
-                result[key] = kernels.guard(result[key], checks[check], message)
+            message = (
+                f"The pixels do not fit value_range={self.value_range or (0, 255)} of "
+                f"{type(self).__name__}. {range_check.VALUE_RANGE_HINT} If the first batch is only "
+                "very dark, pass `value_range` explicitly or shuffle the data."
+            )
+            images = result["images"]
+            images = kernels.guard(images, checks["finite"], range_check.NOT_FINITE_MESSAGE)
+            result["images"] = kernels.guard(images, checks["range"], message)
+        if "labels" in checks:
+            message = (
+                "Labels must be one-hot, binary, or class indices from 0 to `num_classes` - 1 to "
+                f"be mixed. Received: num_classes={self.num_classes}"
+            )
+            result["labels"] = kernels.guard(result["labels"], checks["labels"], message)
         return result
 
-    def _describe_checks(self) -> list[tuple[str, str, str]]:
-        """Return each check's name, the entry that it guards, and its error message."""
-        range_message = (
-            f"The pixels do not fit value_range={self.value_range or (0, 255)} of "
-            f"{type(self).__name__}. {range_check.VALUE_RANGE_HINT} If the first batch is only "
-            "very dark, pass `value_range` explicitly or shuffle the data."
-        )
-        label_message = (
-            "Labels must be one-hot, binary, or class indices from 0 to `num_classes` - 1 to be "
-            f"mixed. Received: num_classes={self.num_classes}"
-        )
-        return [
-            ("finite", "images", range_check.NOT_FINITE_MESSAGE),
-            ("labels", "labels", label_message),
-            ("range", "images", range_message),
-        ]
-
-    def _compile(self, is_on_cpu: bool, allow_first_dark_batch: bool, xla: bool) -> Callable:
+    def _compile(self, is_on_cpu: bool, allow_dark_batch: bool, xla: bool) -> Callable:
         """Compile `_augment_entries`. `is_on_cpu` is a cache key: it changes the traced program."""
-        return kernels.jit(functools.partial(self._augment_entries, allow_first_dark_batch), xla)
+        return kernels.jit(functools.partial(self._augment_entries, allow_dark_batch), xla)
 
     def _augment_entries(
-        self, allow_first_dark_batch: bool, entries: Entries, seed: Tensor, range_state: Tensor
+        self, allow_dark_batch: bool, entries: Entries, seed: Tensor, range_state: Tensor
     ) -> tuple[Entries, dict[str, Tensor]]:
         """Return the augmented entries, and the results of the checks of the inputs."""
         entries = {key: ops.convert_to_tensor(value) for key, value in entries.items()}
@@ -334,20 +311,16 @@ class Augmentation(keras.layers.Layer):
             ops.ones(ops.shape(images)[:1], "bool"),
             value_range,
             batches.get(MASKS),
-            **({} if labels is None else self._get_transform_kwargs(labels)),
         )
+        if labels is not None and self.reads_classes:
+            augment = functools.partial(augment, classes=inputs.get_all_class_indices(labels))
         augmented, result = inputs.transform_entries(augment, entries, images, self)
         batches = {"images": ops.cast(augmented.images, self.compute_dtype), MASKS: augmented.masks}
         result |= {key: layouts.from_batch(batches[key], axes[key]) for key in axes}
 
-        checks = {}
+        checks: dict[str, Tensor] = {}
         if self.needs_value_range and not is_uint8:
-            check = range_check.check_value_range(images, value_range)
-            is_dark, flags = range_check.check_dark_batch(
-                check, range_state, allow_first_dark_batch
-            )
-            fits = (check.is_in_range & ops.logical_not(is_dark)) | ops.logical_not(check.is_finite)
-            checks = {"finite": check.is_finite, "range": fits, "range_flags": flags}
+            checks = range_check.check_batch(images, value_range, range_state, allow_dark_batch)
         if self.mixes_labels and labels is not None:
             labels, checks["labels"] = inputs.to_dense_labels(labels, self.num_classes)
             weights = augmented.shares if len(labels.shape) == 1 else augmented.shares[..., None]

@@ -28,9 +28,7 @@ def convert_numeric_array(value: Any) -> Any:
 def check_ranks(*data: Any) -> None:
     """Raise a ValueError for images or targets that are ragged or of unknown rank in `tf.data`."""
     if isinstance(data[0], Mapping):
-        data = tuple(
-            data[0].get(key) for key in ("images", "labels", MASKS, "bounding_boxes", "keypoints")
-        )
+        data = tuple(map(data[0].get, ("images", "labels", MASKS, "bounding_boxes", "keypoints")))
         if any(getattr(x, "ragged_rank", 0) for x in keras.tree.flatten(data[-2:])):
             raise ValueError(
                 "Boxes and keypoints must not be ragged. Pad the boxes with the label -1, as "
@@ -49,7 +47,13 @@ def select_entries(data: Mapping[str, Any], includes_labels: bool) -> Entries:
     data = {key: value for key, value in data.items() if value is not None}
     if "images" not in data:
         raise ValueError(f'Expected the key "images". Received: keys={list(data)}')
-    data |= flatten_boxes(data)
+    if (boxes := data.get("bounding_boxes")) is not None:
+        if not isinstance(boxes, Mapping) or not {"boxes", "labels"} <= boxes.keys():
+            raise ValueError(
+                '"bounding_boxes" must be a dict with the keys "boxes" and "labels". Received: '
+                f"{list(boxes) if isinstance(boxes, Mapping) else type(boxes).__name__}"
+            )
+        data |= {BOXES: boxes["boxes"], BOX_LABELS: boxes["labels"]}
     if len(label_shape := getattr(data.get("labels"), "shape", ())) > 2:
         raise ValueError(
             f'Labels must have rank 2 or less. Pass masks as {{"images": images, "{MASKS}": '
@@ -132,19 +136,7 @@ def to_dense_labels(labels: Tensor, num_classes: int | None) -> tuple[Tensor, Te
     return values, ops.all((values >= 0) & (values <= 1))
 
 
-def flatten_boxes(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the entries `BOXES` and `BOX_LABELS` of `data`, if it has boxes."""
-    if (boxes := data.get("bounding_boxes")) is None:
-        return {}
-    if not isinstance(boxes, Mapping) or not {"boxes", "labels"} <= boxes.keys():
-        raise ValueError(
-            '"bounding_boxes" must be a dict with the keys "boxes" and "labels". Received: '
-            f"{list(boxes) if isinstance(boxes, Mapping) else type(boxes).__name__}"
-        )
-    return {BOXES: boxes["boxes"], BOX_LABELS: boxes["labels"]}
-
-
-def merge_entries(data: Mapping[str, Any], entries: dict[str, Tensor]) -> dict[str, Any]:
+def merge_entries(data: Mapping[str, Any], entries: Entries) -> dict[str, Any]:
     """Return `data` with the values of `entries`, and their boxes in its "bounding_boxes"."""
     result = {**data, **entries}
     if BOXES in entries:
@@ -153,9 +145,7 @@ def merge_entries(data: Mapping[str, Any], entries: dict[str, Tensor]) -> dict[s
     return result
 
 
-def compute_coordinate_specs(
-    entries: dict[str, Tensor], batch_shape: tuple
-) -> dict[str, keras.KerasTensor]:
+def compute_coordinate_specs(entries: Entries, batch_shape: tuple) -> Entries:
     """Return the specs of the outputs. Raise unless the shapes start with `batch_shape`."""
     specs, box_counts = {}, tuple(getattr(entries.get(BOXES), "shape", ()))[-2:-1]
     for key, shape in ((BOXES, (None, 4)), (BOX_LABELS, box_counts), (KEYPOINTS, (None, 2))):
@@ -170,10 +160,10 @@ def compute_coordinate_specs(
 
 def transform_entries(
     transform: Callable[[coordinates.Coordinates | None], Augmented],
-    entries: dict[str, Tensor],
+    entries: Entries,
     images: Tensor,
     layer: Any,
-) -> tuple[Augmented, dict[str, Tensor]]:
+) -> tuple[Augmented, Entries]:
     """Call `transform` with the coordinates of `entries`. Also return the entries that it moved.
 
     `images` are `(B, H, W, C)`, and `layer` has the `bounding_box_format` and the `flip_pairs`.
@@ -193,9 +183,8 @@ def transform_entries(
     assert moved is not None
     if boxes is not None:
         is_padding, is_absent = ops.isnan(boxes[..., :1]), ops.isnan(moved.boxes[..., :1])
-        boxes = coordinates.from_xyxy(
-            moved.boxes, layer.bounding_box_format, ops.shape(result.images)[1:3]
-        )
+        size = ops.shape(result.images)[1:3]
+        boxes = coordinates.from_xyxy(moved.boxes, layer.bounding_box_format, size)
         batch[BOXES] = ops.where(is_padding, batch[BOXES], ops.where(is_absent, 0.0, boxes))
         has_left = (is_absent & ops.logical_not(is_padding))[..., 0]
         labels = ops.where(has_left, -1.0, batch[BOX_LABELS])
@@ -208,5 +197,5 @@ def transform_entries(
     return result, {key: ops.reshape(x, ops.shape(entries[key])) for key, x in batch.items()}
 
 
-def _get_output_dtype(entries: dict[str, Tensor], key: str) -> str:
+def _get_output_dtype(entries: Entries, key: str) -> str:
     return "int32" if key == BOX_LABELS and "int" in str(entries[key].dtype) else "float32"

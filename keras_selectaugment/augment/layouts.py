@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_selectaugment.rng import Tensor
 
+DATA_FORMATS = "channels_last", "channels_first"
 _MAX_COLOR_CHANNELS = 4  # an axis of at most this size is never an image side
 _MAX_SPECTRAL_CHANNELS = 16  # a larger axis is never the channel axis of a rank-3 tensor
 

@@ -74,9 +74,6 @@ class _MixingLayer(Augmentation):
             geometry=None if box is None else (Paste(box, partner_indices),),
         )
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._get_attributes("alpha", "num_classes")
-
 
 @register
 class MixUp(_MixingLayer):
@@ -111,9 +108,6 @@ class MixUp(_MixingLayer):
             weight = ops.minimum(weight, 1 - weight)
         return images + broadcast_per_sample(weight) * (partners - images), weight, None
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"keep_larger": self.keep_larger}
-
 
 @register
 class CutMix(_MixingLayer):
@@ -123,9 +117,7 @@ class CutMix(_MixingLayer):
 
     Args:
         alpha: The box's fraction of the area, before clipping, is sampled from Beta(alpha, alpha).
-        num_classes: If set, a standalone layer accepts class indices and returns mixed one-hot
-            labels.
-        **kwargs: See `Augmentation`.
+        **kwargs: `num_classes` as for `MixUp`. See also `Augmentation`.
     """
 
     def mix_samples(

@@ -20,7 +20,6 @@ def _to_python(values: np.ndarray) -> Any:
 
 
 def normalize_value_range(value_range: Any) -> ValueRange:
-    """Return `value_range` as two floats or two tuples of floats, or raise a ValueError."""
     expected = "(min, max), such as (0, 255) or (0, 1), or two sequences with a value per channel"
     try:
         low, high = np.broadcast_arrays(*(np.asarray(end, float).squeeze() for end in value_range))
@@ -39,14 +38,6 @@ def standardized_range(mean: Any, std: Any, before: Any = None) -> ValueRange:
         std: The standard deviation, in the same form.
         before: The value range of `x`. Defaults to `(0, 1)` if no mean exceeds 1, and to
             `(0, 255)` otherwise.
-
-    Returns:
-        `(min, max)`: two floats, or two tuples with a float for each channel.
-
-    Example:
-
-    >>> standardized_range(0.5, 0.25)
-    (-2.0, 2.0)
     """
     mean, std = np.asarray(mean, float).squeeze(), np.asarray(std, float).squeeze()
     if not (std > 0).all() or (mean.ndim and std.ndim and mean.shape != std.shape):
@@ -59,7 +50,6 @@ def standardized_range(mean: Any, std: Any, before: Any = None) -> ValueRange:
 
 
 def normalize_fill(fill: Any) -> Fill:
-    """Return `fill` as None, a float or a tuple of floats, or raise a ValueError."""
     if fill is None:
         return None
     values = np.asarray(fill)
@@ -99,7 +89,6 @@ def is_uint8(images: Tensor, value_range: ValueRange) -> bool:
 
 
 def to_float32(images: Tensor) -> Tensor:
-    """Cast `images` to float32."""
     if keras.backend.standardize_dtype(images.dtype) == "uint8":
         images = ops.cast(images, "int32") & 255  # otherwise TensorFlow's XLA does not vectorize
     return ops.cast(images, "float32")

@@ -34,8 +34,6 @@ _CAFFE_MEAN = (103.939, 116.779, 123.68)  # of ImageNet, in BGR order
 
 
 class PixelScale(NamedTuple):
-    """A range of pixel values, and what produces it."""
-
     description: str
     value_range: ValueRange
 

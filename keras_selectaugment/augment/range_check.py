@@ -1,7 +1,6 @@
 """Checks of a batch of pixels against a declared value range, also inside a compiled step."""
 
 import math
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -18,17 +17,11 @@ VALUE_RANGE_HINT = (
 )
 
 
-class RangeCheck(NamedTuple):
-    """Bool scalars that compare a batch with a value range."""
+def _compare_with_range(images: Tensor, value_range: ValueRange) -> tuple[Tensor, ...]:
+    """Return whether channels-last `images` are finite, in range, spread over it, and dark.
 
-    is_finite: Tensor
-    is_in_range: Tensor
-    is_near_minimum: Tensor  # The pixels are floats, and `pixel_scales.is_near_minimum` holds.
-    is_nonconstant: Tensor
-
-
-def check_value_range(images: Tensor, value_range: ValueRange) -> RangeCheck:
-    """Compare channels-last `images` with `value_range`."""
+    Dark images are floats that are not constant, and for which `is_near_minimum` holds.
+    """
     low, high = get_bounds(value_range, images)
     # XLA vectorizes the first of the two reductions. Only the sum is guaranteed to propagate NaN.
     rows = ops.reshape(to_float32(images), (-1, math.prod(ops.shape(images)[-2:])))
@@ -38,12 +31,10 @@ def check_value_range(images: Tensor, value_range: ValueRange) -> RangeCheck:
         for reduce in (ops.min, ops.max, ops.sum)
     )
     is_finite, is_float = ops.isfinite(total), keras.backend.is_float_dtype(images.dtype)
-    return RangeCheck(
-        is_finite=is_finite,
-        is_in_range=is_finite & pixel_scales.is_within(minimum, maximum, (0, 1)),
-        is_near_minimum=pixel_scales.is_near_minimum(minimum, maximum) & is_float,
-        is_nonconstant=maximum - minimum > 1e-6 * ops.abs(maximum),
-    )
+    is_in_range = is_finite & pixel_scales.is_within(minimum, maximum, (0, 1))
+    is_near_minimum = pixel_scales.is_near_minimum(minimum, maximum) & is_float
+    is_dark = is_near_minimum & (maximum - minimum > 1e-6 * ops.abs(maximum))
+    return is_finite, is_in_range, is_in_range & ops.logical_not(is_near_minimum), is_dark
 
 
 def fits_value_range(x: np.ndarray, value_range: ValueRange) -> bool:
@@ -54,8 +45,8 @@ def fits_value_range(x: np.ndarray, value_range: ValueRange) -> bool:
     # standalone layer may receive, has the same statistics.
     if np.max(value_range[0]) < 0 and pixel_scales.starts_at_zero(x.min(), x.max()):
         return False
-    check = check_value_range(ops.convert_to_tensor(x), value_range)
-    return bool(check.is_in_range and not (check.is_near_minimum and check.is_nonconstant))
+    _, is_in_range, _, is_dark = _compare_with_range(ops.convert_to_tensor(x), value_range)
+    return bool(is_in_range and not is_dark)
 
 
 def check_pixels(x: np.ndarray, value_range: ValueRange, consumer: str) -> None:
@@ -86,17 +77,17 @@ class RangeCheckState(keras.random.SeedGenerator):
         self.state.assign(self.state.value | ops.cast(flags, self.state.dtype))
 
 
-def check_dark_batch(
-    check: RangeCheck, state: Tensor, allow_first_dark_batch: bool
-) -> tuple[Tensor, Tensor]:
-    """Return whether to reject a batch as dark, and its flags for `RangeCheckState.record`.
+def check_batch(
+    images: Tensor, value_range: ValueRange, state: Tensor, allow_dark_batch: bool
+) -> dict[str, Tensor]:
+    """Return whether a batch passes each check, and its flags for `RangeCheckState.record`.
 
-    `state` is the value of `RangeCheckState.state` before this batch.
+    `state` is `RangeCheckState.state` before this batch. `allow_dark_batch` accepts the first one.
     """
+    is_finite, is_in_range, is_valid, is_dark = _compare_with_range(images, value_range)
     had_valid_batch, had_dark_batch = ops.unstack(ops.cast(state, "bool"), 2)
-    is_dark = check.is_near_minimum & check.is_nonconstant
-    is_valid = check.is_in_range & ops.logical_not(check.is_near_minimum)
     is_rejected = is_dark & ops.logical_not(had_valid_batch)
-    if allow_first_dark_batch:
+    if allow_dark_batch:
         is_rejected = is_rejected & had_dark_batch
-    return is_rejected, ops.stack([is_valid, is_dark])
+    fits = (is_in_range & ops.logical_not(is_rejected)) | ops.logical_not(is_finite)
+    return {"finite": is_finite, "range": fits, "range_flags": ops.stack([is_valid, is_dark])}

@@ -4,24 +4,12 @@ from typing import Any
 
 from keras import ops
 
+from keras_selectaugment.augment import pixel_range, validation
 from keras_selectaugment.augment.base import Augmentation, accepts_uint8, register
 from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.geometry import broadcast_per_sample
-from keras_selectaugment.augment.functional.resampling import FILTER_RADII, resize, resize_masks
-from keras_selectaugment.augment.pixel_range import (
-    ValueRange,
-    from_uint8_range,
-    normalize_fill,
-    resolve_fill,
-    to_float32,
-)
+from keras_selectaugment.augment.pixel_range import ValueRange, normalize_fill, resolve_fill
 from keras_selectaugment.augment.targets import Augmented, Border, Crop, Geometry, Warp, labels_kept
-from keras_selectaugment.augment.validation import (
-    check_choice,
-    check_integer,
-    check_interval,
-    check_number,
-)
 from keras_selectaugment.rng import Tensor, fold, to_index, uniform
 
 
@@ -37,7 +25,7 @@ class Cutout(Augmentation):
 
     def __init__(self, size: int | None = None, fill: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.size = None if size is None else check_integer("size", size, 1)
+        self.size = None if size is None else validation.check_integer("size", size, 1)
         self.fill = normalize_fill(fill)
         self.needs_value_range = fill is None
 
@@ -50,9 +38,6 @@ class Cutout(Augmentation):
         box = geometry.compute_centered_box(images, center, side, side)
         fill = resolve_fill(self.fill, value_range, images)
         return labels_kept(geometry.paste_box(images, fill, box), geometry=())
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._get_attributes("size", "fill")
 
 
 @register
@@ -76,8 +61,8 @@ class RandomErasing(Augmentation):
         **kwargs: Any,
     ) -> None:
         super().__init__(probability=probability, **kwargs)
-        self.scale = check_interval("scale", scale, 1)
-        self.ratio = check_interval("ratio", ratio, 100)
+        self.scale = validation.check_interval("scale", scale, 1)
+        self.ratio = validation.check_interval("ratio", ratio, 100)
         is_random = isinstance(fill, str) and fill == "random"
         self.fill: Any = fill if is_random else normalize_fill(fill)
         self.needs_value_range = self.fill in (None, "random")
@@ -92,13 +77,11 @@ class RandomErasing(Augmentation):
             images, position, *(ops.where(selected, side, 0.0) for side in sides)
         )
         if self.fill == "random":
-            fill = from_uint8_range(255 * uniform(fold(seed, 1), ops.shape(images)), value_range)
+            noise = 255 * uniform(fold(seed, 1), ops.shape(images))
+            fill = pixel_range.from_uint8_range(noise, value_range)
         else:
             fill = resolve_fill(self.fill, value_range, images)
         return labels_kept(geometry.paste_box(images, fill, box), geometry=())
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._get_attributes("scale", "ratio", "fill")
 
 
 @register
@@ -117,7 +100,7 @@ class FlipCrop(Augmentation):
         self, padding: int = 4, flip: bool = True, fill: Any = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.padding = check_integer("padding", padding, 0)
+        self.padding = validation.check_integer("padding", padding, 0)
         self.flip = flip
         self.fill = normalize_fill(fill)
         self.needs_value_range = fill is None and self.padding > 0
@@ -146,9 +129,6 @@ class FlipCrop(Augmentation):
         left, zeros = shift[:, 1] + flips * width, 0 * flips
         matrix = ops.stack([1 - 2 * flips, zeros, left, zeros, zeros + 1, shift[:, 0]], axis=1)
         return labels_kept(images, geometry=(Warp(ops.cast(matrix, "float32")),))
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._get_attributes("padding", "flip", "fill")
 
 
 @register
@@ -185,13 +165,16 @@ class RandomResizedCrop(Augmentation):
         super().__init__(**kwargs)
         if size is not None:
             is_pair = isinstance(size, list | tuple) and len(size) == 2
-            height, width = size if is_pair else [size] * 2  # type: ignore[misc]
-            self.output_size = check_integer("size", height, 1), check_integer("size", width, 1)
-        self.scale = check_interval("scale", scale, 1)
-        self.ratio = check_interval("ratio", ratio, 100)
-        self.interpolation = check_choice("interpolation", interpolation, FILTER_RADII)
+            sides: Any = size if is_pair else [size] * 2
+            height, width = (validation.check_integer("size", side, 1) for side in sides)
+            self.output_size = height, width
+        self.size = self.output_size
+        self.scale = validation.check_interval("scale", scale, 1)
+        self.ratio = validation.check_interval("ratio", ratio, 100)
+        validation.check_choice("interpolation", interpolation, geometry.FILTER_RADII)
+        self.interpolation = interpolation
         self.flip = flip
-        self.crop_pct = check_number("crop_pct", crop_pct, 0.01, 1)
+        self.crop_pct = validation.check_number("crop_pct", crop_pct, 0.01, 1)
 
     def _keeps_size(self, images: Tensor) -> bool:
         return self.output_size is None or self.output_size == tuple(images.shape[1:3])
@@ -216,12 +199,12 @@ class RandomResizedCrop(Augmentation):
             top, left = round((sides[0] - height) / 2), round((sides[1] - width) / 2)
             return images[:, top : top + height, left : left + width]
         box = self._compute_center_box(images)
-        return resize(images, box, self.output_size, self.interpolation)
+        return geometry.resize(images, box, self.output_size, self.interpolation)
 
     def masks_at_inference(self, masks: Tensor) -> Tensor:
         if self.output_size is None or self._keeps_size(masks):
             return masks
-        return resize_masks(masks, self._compute_center_box(masks), self.output_size)
+        return geometry.resize_masks(masks, self._compute_center_box(masks), self.output_size)
 
     def geometry_at_inference(self, images: Tensor) -> Geometry:
         return () if self._keeps_size(images) else (Crop(self._compute_center_box(images)),)
@@ -230,13 +213,13 @@ class RandomResizedCrop(Augmentation):
     def transform(
         self, images: Tensor, seed: Tensor, selected: Tensor, value_range: ValueRange
     ) -> Augmented:
-        box = ops.where(
-            selected[:, None], self._sample_box(images, seed), self._compute_center_box(images)
-        )
+        boxes = self._sample_box(images, seed), self._compute_center_box(images)
+        box = ops.where(selected[:, None], *boxes)
         size = self.output_size or ops.shape(images)[1:3]
-        result = resize(images, box, size, self.interpolation, may_loop=True)
+        result = geometry.resize(images, box, size, self.interpolation, may_loop=True)
         if self._keeps_size(images):
-            result = ops.where(geometry.broadcast_per_sample(selected), result, to_float32(images))
+            clean = pixel_range.to_float32(images)
+            result = ops.where(broadcast_per_sample(selected), result, clean)
         return labels_kept(result, geometry=(Crop(box),))
 
     def _sample_box(self, images: Tensor, seed: Tensor) -> Tensor:
@@ -255,7 +238,3 @@ class RandomResizedCrop(Augmentation):
         if self.flip:
             return ops.where(uniforms[:, 2:] < 0.5, ops.take(box, [0, 3, 2, 1], axis=1), box)
         return box
-
-    def get_config(self) -> dict[str, Any]:
-        config = self._get_attributes("scale", "ratio", "interpolation", "flip", "crop_pct")
-        return super().get_config() | {"size": self.output_size, **config}

@@ -9,18 +9,12 @@ from typing import Literal, NamedTuple
 import keras
 from keras import ops
 
-from keras_selectaugment.augment.functional.coordinates import (
-    Coordinates,
-    compute_crop_matrix,
-    warp_coordinates,
-)
-from keras_selectaugment.augment.functional.geometry import paste_box, warp
-from keras_selectaugment.augment.functional.resampling import resize_masks
+from keras_selectaugment.augment.functional.coordinates import Coordinates, warp_coordinates
+from keras_selectaugment.augment.functional.geometry import paste_box, resize_masks, warp
 from keras_selectaugment.backend.kernels import take
 from keras_selectaugment.rng import Tensor
 
-# The number of sources read from a third-party layer: enough for a mosaic, or for two mixings.
-MAX_SOURCES = 4
+_MAX_COMPOSED_SOURCES = 8  # the heaviest sources that a label keeps after several mixings
 # What replaces pixels from outside the image. None leaves the choice to the layer.
 type Border = Literal["reflect", "fill"] | None
 
@@ -35,6 +29,14 @@ class Crop(NamedTuple):
     """A box of the input was resized to the output."""
 
     box: Tensor  # (B, 4): top, left, bottom and right. Swapped edges flip the image.
+
+    def compute_matrix(self, size: tuple) -> Tensor:
+        """Return the equivalent `Warp.matrix` for an output of this height and width."""
+        top, left, bottom, right = ops.unstack(self.box, 4, axis=1)
+        height, width = (ops.cast(side, "float32") for side in size)
+        x_scale, y_scale = (right - left) / width, (bottom - top) / height
+        zeros = ops.zeros_like(top)
+        return ops.stack([x_scale, zeros, left, zeros, y_scale, top], axis=1)
 
 
 class Paste(NamedTuple):
@@ -65,7 +67,6 @@ class Targets(NamedTuple):
         return None if self.masks is None else "reflect"
 
     def describe(self) -> str:
-        """Return the name of the targets for an error message."""
         return "segmentation masks" if self.coordinates is None else "boxes or keypoints"
 
 
@@ -79,23 +80,19 @@ def move_targets(targets: Targets, geometry: Geometry, images: Tensor) -> Target
     """
     (masks, coordinates), size = targets, ops.shape(images)[1:3]
     for step in geometry:
-        if masks is not None:
-            masks = _move_masks(masks, step, size, targets.border)
+        if masks is not None and isinstance(step, Crop):
+            masks = resize_masks(masks, step.box, size)
+        elif masks is not None and isinstance(step, Paste):
+            masks = paste_box(masks, take(masks, step.sample_indices), step.box)
+        elif masks is not None and isinstance(step, Warp):
+            fill = ops.zeros((), masks.dtype) if targets.border == "fill" else None
+            masks = warp(masks, step.matrix, fill, size=size)
         if coordinates is not None:
             if isinstance(step, Paste):
                 raise ValueError("CutMix cannot transform boxes or keypoints of two images.")
-            matrix = step.matrix if isinstance(step, Warp) else compute_crop_matrix(step.box, size)
+            matrix = step.matrix if isinstance(step, Warp) else step.compute_matrix(size)
             coordinates = warp_coordinates(coordinates, matrix, size)
     return Targets(masks, coordinates)
-
-
-def _move_masks(masks: Tensor, step: Warp | Crop | Paste, size: tuple, border: Border) -> Tensor:
-    if isinstance(step, Crop):
-        return resize_masks(masks, step.box, size)
-    if isinstance(step, Paste):
-        return paste_box(masks, take(masks, step.sample_indices), step.box)
-    fill = ops.zeros((), masks.dtype) if border == "fill" else None
-    return warp(masks, step.matrix, fill, size=size)
 
 
 class Augmented(NamedTuple):
@@ -154,8 +151,8 @@ def compose_mixing(first: Augmented, second: Augmented) -> Augmented:
     sources = ops.reshape(ops.take(first.sources, second.sources, axis=0), (-1, source_count))
     shares = ops.take(first.shares, second.sources, axis=0) * second.shares[:, :, None]
     shares = ops.reshape(shares, (-1, source_count))
-    if source_count > 2 * MAX_SOURCES:
-        shares, columns = ops.top_k(shares, 2 * MAX_SOURCES)
+    if source_count > _MAX_COMPOSED_SOURCES:
+        shares, columns = ops.top_k(shares, _MAX_COMPOSED_SOURCES)
         shares = shares / ops.sum(shares, axis=1, keepdims=True)
         sources = ops.take_along_axis(sources, columns, axis=1)
     return second._replace(sources=sources, shares=shares)
@@ -170,13 +167,10 @@ def merge_batches(sample_mask: Tensor, if_true: Augmented, if_false: Augmented) 
         return ops.where(sample_mask[:, None], *padded)
 
     def merge_samples(*pair: Tensor) -> Tensor:
-        if pair[0] is None:
-            return None
         return ops.where(ops.reshape(sample_mask, (-1,) + (1,) * (len(pair[0].shape) - 1)), *pair)
 
-    return Augmented(
-        merge_samples(if_true.images, if_false.images),
-        merge_columns(if_true.sources, if_false.sources),
-        merge_columns(if_true.shares, if_false.shares),
-        *keras.tree.map_structure(merge_samples, if_true.targets, if_false.targets),
-    )
+    trees = ((each.images, *each.targets) for each in (if_true, if_false))
+    images, masks, coordinates = keras.tree.map_structure(merge_samples, *trees, none_is_leaf=False)
+    sources = merge_columns(if_true.sources, if_false.sources)
+    shares = merge_columns(if_true.shares, if_false.shares)
+    return Augmented(images, sources, shares, masks, coordinates)

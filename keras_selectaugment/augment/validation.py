@@ -18,14 +18,12 @@ def build_argument_error(name: str, expected: str, value: Any) -> ValueError:
 
 
 def check_integer(name: str, value: Any, min_value: int) -> int:
-    """Return `value` as an int of at least `min_value`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < min_value:
         raise build_argument_error(name, f"an integer of at least {min_value}", value)
     return int(value)
 
 
 def check_number(name: str, value: Any, min_value: float, max_value: float) -> float:
-    """Return `value` as a float from `min_value` to `max_value`."""
     if not isinstance(value, Real) or not min_value <= value <= max_value:  # type: ignore[operator]
         raise build_argument_error(name, f"a number from {min_value} to {max_value}", value)
     return float(value)
@@ -40,8 +38,21 @@ def check_interval(name: str, value: Any, max_value: float) -> tuple[float, floa
     return float(ends[0]), float(ends[1])
 
 
+def check_flip_pairs(flip_pairs: Any) -> tuple[tuple[int, int], ...]:
+    """Return `flip_pairs` as tuples of two indices, or raise a ValueError."""
+    pairs = np.asarray(flip_pairs, object)
+    indices = pairs.ravel().tolist()
+    if indices and not (
+        pairs.shape[1:] == (2,)
+        and all(isinstance(index, int | np.integer) and index >= 0 for index in indices)
+        and len(set(indices)) == len(indices)
+    ):
+        expected = "pairs of distinct keypoint indices, such as [(1, 2), (3, 4)]"
+        raise build_argument_error("flip_pairs", expected, flip_pairs)
+    return tuple((int(first), int(second)) for first, second in pairs.reshape(-1, 2))
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """Return `value`, which must be one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise build_argument_error(name, f"one of {', '.join(choices)}", value)
     return value

@@ -11,8 +11,10 @@ from keras_selectaugment.experiments.tables import TABLES, Grid
 from keras_selectaugment.runs.device import describe_device
 
 
-def _build_option(help_text: str) -> Any:
-    return typer.Option(help=help_text, metavar="A,B,...", rich_help_panel="What to compare")
+def _build_option(help_text: str, default: str = "") -> Any:
+    return typer.Option(
+        default, help=help_text, metavar="A,B,...", rich_help_panel="What to compare"
+    )
 
 
 _TABLES_HELP = "; ".join(f"**{name}**: {table.title}" for name, table in TABLES.items())
@@ -22,23 +24,16 @@ _TABLES_HELP = "; ".join(f"**{name}**: {table.title}" for name, table in TABLES.
 def compare(
     out: Out,
     recipe: Recipe = None,
-    tables: Annotated[str, _build_option(f"{_TABLES_HELP}.")] = "selectors",
-    selectors: Annotated[
-        str, _build_option("In place of each table's own; none is the baseline.")
-    ] = "",
-    augmentations: Annotated[str, _build_option("In place of each table's own.")] = "",
-    seeds: Annotated[str, _build_option("Each cell is trained once for each.")] = "0,1,2",
-    batch_sizes: Annotated[str, _build_option("For ratio-pool; by default 32,64,128,256.")] = "",
-    interval_counts: Annotated[
-        str, _build_option("For ratio-pool; by default 1,5,10,20,100.")
-    ] = "",
-    sub_policy_counts: Annotated[str, _build_option("For policies; by default 1,5.")] = "",
-    transfer: Annotated[
-        str,
-        _build_option(
-            "For policies: other data's policies, names or files; by default svhn,imagenet."
-        ),
-    ] = "",
+    tables: str = _build_option(f"{_TABLES_HELP}.", "selectors"),
+    selectors: str = _build_option("In place of each table's own; none is the baseline."),
+    augmentations: str = _build_option("In place of each table's own."),
+    seeds: str = _build_option("Each cell is trained once for each.", "0,1,2"),
+    batch_sizes: str = _build_option("For ratio-pool; by default 32,64,128,256."),
+    interval_counts: str = _build_option("For ratio-pool; by default 1,5,10,20,100."),
+    sub_policy_counts: str = _build_option("For policies; by default 1,5."),
+    transfer: str = _build_option(
+        "For policies: other data's policies, names or files; by default svhn,imagenet."
+    ),
     watch: Annotated[
         bool, typer.Option(help="Log what `figures` needs to show which images were chosen.")
     ] = False,
@@ -65,17 +60,10 @@ def compare(
         transfer=parse_list(transfer),
     )
     print_lines(describe_device())
+    table_names, seed_list = parse_list(tables), parse_list(seeds, int)
     with show_progress() as progress_bar:
         results = comparison.compare(
-            out,
-            recipe,
-            parse_list(tables),
-            grid,
-            parse_list(seeds, int),
-            watch,
-            [progress_bar],
-            print_lines,
-            **options,
+            out, recipe, table_names, grid, seed_list, watch, [progress_bar], print_lines, **options
         )
     for result in results:
         print_table(result.text_rows, result.title)

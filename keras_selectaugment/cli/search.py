@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -14,8 +14,8 @@ from keras_selectaugment.runs.device import describe_device
 from keras_selectaugment.runs.settings import LAYOUT_OPTIONS
 
 
-def _build_option(panel: str, help_text: str) -> Any:
-    return typer.Option(help=help_text, rich_help_panel=panel)
+def _build_option(panel: str, default: Any, help_text: str) -> Any:
+    return typer.Option(default, help=help_text, rich_help_panel=panel)
 
 
 @add_settings_options(*LAYOUT_OPTIONS)
@@ -23,43 +23,34 @@ def search(
     context: typer.Context,
     data: DataSource,
     out: Out,
-    trials: Annotated[int, _build_option("Search", "Total number of policies to evaluate.")] = 60,
-    sampler: Annotated[
-        str, _build_option("Search", "ppo (the published one), tpe or random.")
-    ] = "ppo",
-    reward: Annotated[
-        str, _build_option("Search", "scratch trains a child for each policy; fast fine-tunes one.")
-    ] = "scratch",
-    prune: Annotated[
-        bool, _build_option("Search", "Stop trials that are below the median halfway.")
-    ] = False,
-    seed: Annotated[
-        int, _build_option("Search", "Seed of the split, the child and the proposals.")
-    ] = 0,
-    image_size: Annotated[
-        int | None, _build_option("Data", "Resize images to squares with this side length.")
-    ] = None,
-    resize: Annotated[str, _build_option("Data", HELP["Data"]["resize"])] = "squash",
-    train_size: Annotated[
-        int, _build_option("Data", "Maximum number of images that the child trains on.")
-    ] = 4000,
-    validation_size: Annotated[
-        int, _build_option("Data", "Maximum number of images held out to evaluate it.")
-    ] = 2000,
-    child: Annotated[str, _build_option("Child", "small_cnn or wrn-40-2.")] = "small_cnn",
-    epochs: Annotated[int, _build_option("Child", "Epochs of a training from scratch.")] = 60,
-    batch_size: Annotated[int, _build_option("Child", HELP["Training"]["batch_size"])] = 64,
-    flip: Annotated[bool, _build_option("Child", "Flip half of the images horizontally.")] = False,
-    padding: Annotated[
-        int | None,
-        _build_option("Child", "Maximum shift in pixels; by default an eighth of the side."),
-    ] = None,
-    storage: Annotated[
-        str | None, _build_option("Workers", "A database URL to use instead of OUT/study.db.")
-    ] = None,
-    name: Annotated[
-        str, _build_option("Workers", "The study's name in the database.")
-    ] = "autoaugment",
+    trials: int = _build_option("Search", 60, "Total number of policies to evaluate."),
+    sampler: str = _build_option("Search", "ppo", "ppo (the published one), tpe or random."),
+    reward: str = _build_option(
+        "Search", "scratch", "scratch trains a child for each policy; fast fine-tunes one."
+    ),
+    prune: bool = _build_option("Search", False, "Stop trials that are below the median halfway."),
+    seed: int = _build_option("Search", 0, "Seed of the split, the child and the proposals."),
+    image_size: int | None = _build_option(
+        "Data", None, "Resize images to squares with this side length."
+    ),
+    resize: str = _build_option("Data", "squash", HELP["Data"]["resize"]),
+    train_size: int = _build_option(
+        "Data", 4000, "Maximum number of images that the child trains on."
+    ),
+    validation_size: int = _build_option(
+        "Data", 2000, "Maximum number of images held out to evaluate it."
+    ),
+    child: str = _build_option("Child", "small_cnn", "small_cnn or wrn-40-2."),
+    epochs: int = _build_option("Child", 60, "Epochs of a training from scratch."),
+    batch_size: int = _build_option("Child", 64, HELP["Training"]["batch_size"]),
+    flip: bool = _build_option("Child", False, "Flip half of the images horizontally."),
+    padding: int | None = _build_option(
+        "Child", None, "Maximum shift in pixels; by default an eighth of the side."
+    ),
+    storage: str | None = _build_option(
+        "Workers", None, "A database URL to use instead of OUT/study.db."
+    ),
+    name: str = _build_option("Workers", "autoaugment", "The study's name in the database."),
     **layout: Any,
 ) -> None:
     """Search for an AutoAugment policy on your images, and write it to OUT/policy.json.
@@ -75,8 +66,8 @@ def search(
 
     from keras_selectaugment.search import Settings, search_policy
     from keras_selectaugment.search.migration import load_study_data
-    from keras_selectaugment.search.samplers import get_finished_trials
-    from keras_selectaugment.search.study import find_study, get_best_trials
+    from keras_selectaugment.search.space import get_best_trials, get_finished_trials
+    from keras_selectaugment.search.study import find_study
 
     check_outside(data, out)
     with console.status("Reading the images"):
@@ -102,10 +93,8 @@ def search(
 
         def print_progress(study: optuna.Study) -> None:
             finished_count = len(get_finished_trials(study))
-            best_text = (
-                f", best validation accuracy {study.best_value:.2%}" if finished_count else ""
-            )
-            console.print(f"{finished_count} of {trials} trials finished{best_text}")
+            best = f", best validation accuracy {study.best_value:.2%}" if finished_count else ""
+            console.print(f"{finished_count} of {trials} trials finished{best}")
             progress_bar.update(task, completed=finished_count)
 
         policy, study = search_policy(x, y, out, trials, settings, storage, name, print_progress)

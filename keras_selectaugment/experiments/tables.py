@@ -5,19 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keras_selectaugment.runs.settings import (
-    LEARNED_SELECTORS,
-    PAPER_POOL,
-    RATIO_POOL_SELECTORS,
-    Settings,
-)
+from keras_selectaugment.runs import settings
+from keras_selectaugment.runs.settings import PAPER_POOL, Settings
 
 
 class Row(NamedTuple):
     labels: tuple[str, ...]
     overrides: dict[str, Any]
-    key: str = ""
-    """The key of its value in published.json."""
+    key: str = ""  # of its value in published.json
 
 
 @dataclass(frozen=True)
@@ -69,15 +64,12 @@ def _list_ratio_pool_rows(grid: Grid, base: Settings) -> Iterator[Row]:
         for labels, overrides, key in _cross_rows(grid, ["mixup"], ("all", "paper")):
             labels, key = (*labels, str(size)), f"{key} batch {size}"
             overrides = overrides | {"batch_size": size}
-            if overrides["selector"] not in RATIO_POOL_SELECTORS:
+            if overrides["selector"] not in settings.RATIO_POOL_SELECTORS:
                 yield Row((*labels, ""), overrides, key)
                 continue
             for count in grid.interval_counts or (1, 5, 10, 20, 100):
-                yield Row(
-                    (*labels, str(count)),
-                    overrides | {"intervals": count},
-                    f"{key} intervals {count}",
-                )
+                variant = overrides | {"intervals": count}
+                yield Row((*labels, str(count)), variant, f"{key} intervals {count}")
 
 
 def _list_plus_rows(grid: Grid, base: Settings) -> Iterator[Row]:
@@ -95,7 +87,7 @@ def _list_pretraining_rows(grid: Grid, base: Settings) -> Iterator[Row]:
         "pre-trained, frozen": {**source, "freeze_policy": True},
     }
     for labels, overrides, key in _cross_rows(grid, ["mixup"], ["paper"]):
-        if overrides["selector"] not in LEARNED_SELECTORS:
+        if overrides["selector"] not in settings.LEARNED_SELECTORS:
             yield Row((*labels, ""), overrides, key)
             continue
         for name, start in starts.items():
@@ -103,19 +95,13 @@ def _list_pretraining_rows(grid: Grid, base: Settings) -> Iterator[Row]:
 
 
 def _list_policies_rows(grid: Grid, base: Settings) -> Iterator[Row]:
-    variants: list[tuple[str, dict[str, Any]]] = [
-        ("the whole policy", {}),
-        *(
-            (f"{count} of its sub-policies", {"sub_policies": count})
-            for count in grid.sub_policy_counts or (1, 5)
-        ),
-        ("random probabilities and magnitudes", {"randomize": "levels"}),
-        ("a wholly random policy", {"randomize": "all"}),
-        *(
-            (f"carried over from {Path(name).name}", {"autoaugment_policy": name})
-            for name in grid.transfer or ("svhn", "imagenet")
-        ),
-    ]
+    variants: list[tuple[str, dict[str, Any]]] = [("the whole policy", {})]
+    for count in grid.sub_policy_counts or (1, 5):
+        variants.append((f"{count} of its sub-policies", {"sub_policies": count}))
+    variants.append(("random probabilities and magnitudes", {"randomize": "levels"}))
+    variants.append(("a wholly random policy", {"randomize": "all"}))
+    for name in grid.transfer or ("svhn", "imagenet"):
+        variants.append((f"carried over from {Path(name).name}", {"autoaugment_policy": name}))
     yield Row(("no policy", "none"), {"selector": "none"}, "baseline")
     for selector in grid.selectors or ["all"]:
         _, overrides, key = _make_row("autoaugment", selector)

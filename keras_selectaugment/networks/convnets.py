@@ -1,13 +1,18 @@
-"""Convolutional networks to train from scratch: a small one, Wide ResNet, ResNet, Shake-Shake."""
+"""Convolutional networks to train from scratch: a small one, Wide ResNet, ResNet, Shake-Shake.
 
+Each takes the `input_shape` of one image, whose pixels run from 0 to 255, `num_classes`, the number
+of logits, and `weight_decay`, the L2 coefficient in the gradient.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 from keras import layers, ops
 
-from keras_selectaugment.networks.builder import NetworkBuilder, Shape, get_channel_axis
 from keras_selectaugment.rng import Tensor
 
+Shape = Sequence[int | None]
 RESNET_BLOCKS = {
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
@@ -18,16 +23,68 @@ RESNET_BLOCKS = {
 }
 
 
+def get_channel_axis() -> int:
+    return -1 if keras.config.image_data_format() == "channels_last" else 1
+
+
+def build_regularizer(weight_decay: float) -> keras.Regularizer | None:
+    """Return the penalty whose gradient is `weight_decay * w`. At 0 there is none to compute."""
+    return keras.regularizers.L2(weight_decay / 2) if weight_decay else None
+
+
+class NetworkBuilder:
+    """Builds a classifier of 0-255 pixels whose layers all have the same weight decay."""
+
+    def __init__(self, shape: Shape, weight_decay: float, initializer: str = "he_normal") -> None:
+        self.regularizer = build_regularizer(weight_decay)
+        self.initializer = initializer
+        self.images = keras.Input(tuple(shape), name="images")
+        # Centered, with a variance near 1 for a photograph.
+        self.scaled_images = layers.Rescaling(1 / 64, offset=-127.5 / 64)(self.images)
+
+    def apply_conv(self, x: Tensor, width: int, size: int = 3, stride: int = 1) -> Tensor:
+        return layers.Conv2D(
+            width,
+            size,
+            stride,
+            padding="same",
+            use_bias=False,
+            kernel_initializer=self.initializer,
+            kernel_regularizer=self.regularizer,
+        )(x)
+
+    def apply_norm(self, x: Tensor) -> Tensor:
+        """Batch normalisation with PyTorch's constants, which the recipes assume."""
+        return layers.BatchNormalization(
+            get_channel_axis(),
+            momentum=0.9,
+            epsilon=1e-5,
+            gamma_regularizer=self.regularizer,
+            beta_regularizer=self.regularizer,
+        )(x)
+
+    def apply_norm_relu(self, x: Tensor) -> Tensor:
+        return layers.ReLU()(self.apply_norm(x))
+
+    def apply_conv_block(self, x: Tensor, width: int, size: int = 3, stride: int = 1) -> Tensor:
+        return self.apply_norm_relu(self.apply_conv(x, width, size, stride))
+
+    def build_model(self, x: Tensor, num_classes: int, name: str) -> keras.Model:
+        """Pool a feature map and classify it, in float32 under any dtype policy."""
+        logits = layers.Dense(
+            num_classes,
+            kernel_regularizer=self.regularizer,
+            bias_regularizer=self.regularizer,
+            dtype="float32",
+            name="logits",
+        )(layers.GlobalAveragePooling2D()(x))
+        return keras.Model(self.images, logits, name=name)
+
+
 def small_cnn(
     input_shape: Shape = (32, 32, 3), num_classes: int = 10, weight_decay: float = 0.0
 ) -> keras.Model:
-    """Build four 3 x 3 convolutions and a linear classifier: about 0.15M parameters.
-
-    Args:
-        input_shape: The shape of one image, whose pixels run from 0 to 255.
-        num_classes: The number of logits.
-        weight_decay: The L2 coefficient in the gradient.
-    """
+    """Build four 3 x 3 convolutions and a linear classifier: about 0.15M parameters."""
     builder = NetworkBuilder(input_shape, weight_decay, initializer="glorot_uniform")
     x = builder.scaled_images
     for width, stride in ((24, 2), (48, 2), (96, 2), (112, 1)):
@@ -35,12 +92,11 @@ def small_cnn(
     return builder.build_model(x, num_classes, "small_cnn")
 
 
-def _apply_wide_block(builder: NetworkBuilder, x: Tensor, width: int, stride: int) -> Tensor:
-    activated = builder.apply_norm_relu(x)
-    if x.shape[get_channel_axis()] != width:
-        x = builder.apply_conv(activated, width, 1, stride)
-    branch = builder.apply_conv_block(activated, width, stride=stride)
-    return keras.layers.add([x, builder.apply_conv(branch, width)])
+def _list_blocks(width: int, block_counts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield each block's width and stride. A later stage has twice the width and half the size."""
+    for stage, block_count in enumerate(block_counts):
+        for block in range(block_count):
+            yield width * 2**stage, 2 if stage and not block else 1
 
 
 def wide_resnet(
@@ -53,35 +109,19 @@ def wide_resnet(
     """Build WRN-`depth`-`width`: three stages of pre-activation blocks.
 
     It is that of Zagoruyko and Komodakis (2016), without dropout, as AutoAugment trains it.
-
-    Args:
-        depth: 6n + 4, for n blocks in each stage.
-        width: The multiplier of the filter counts.
-        input_shape: The shape of one image, whose pixels run from 0 to 255.
-        num_classes: The number of logits.
-        weight_decay: The L2 coefficient in the gradient.
+    `depth` is 6n + 4, for n blocks in each stage, and `width` multiplies the filter counts.
     """
     if depth < 10 or depth % 6 != 4:
         raise ValueError(f"`depth` must be 6n + 4 (10, 16, 22, 28, ...). Received: {depth}")
     builder = NetworkBuilder(input_shape, weight_decay)
     x = builder.apply_conv(builder.scaled_images, 16)
-    for stage in range(3):
-        for block in range((depth - 4) // 6):
-            stride = 2 if stage and not block else 1
-            x = _apply_wide_block(builder, x, 16 * width * 2**stage, stride)
+    for filters, stride in _list_blocks(16 * width, [(depth - 4) // 6] * 3):
+        activated = builder.apply_norm_relu(x)
+        if x.shape[get_channel_axis()] != filters:
+            x = builder.apply_conv(activated, filters, 1, stride)
+        branch = builder.apply_conv_block(activated, filters, stride=stride)
+        x = layers.add([x, builder.apply_conv(branch, filters)])
     return builder.build_model(builder.apply_norm_relu(x), num_classes, f"wrn_{depth}_{width}")
-
-
-def _apply_resnet_block(
-    builder: NetworkBuilder, x: Tensor, width: int, stride: int, bottleneck: bool
-) -> Tensor:
-    branch = builder.apply_conv_block(x, width, 1) if bottleneck else x
-    branch = builder.apply_conv_block(branch, width, stride=stride)
-    width, size = (4 * width, 1) if bottleneck else (width, 3)
-    branch = builder.apply_norm(builder.apply_conv(branch, width, size))
-    if x.shape[get_channel_axis()] != width:
-        x = builder.apply_norm(builder.apply_conv(x, width, 1, stride))
-    return layers.ReLU()(layers.add([x, branch]))
 
 
 def resnet(
@@ -90,17 +130,11 @@ def resnet(
     num_classes: int = 1000,
     weight_decay: float = 0.0,
 ) -> keras.Model:
-    """Build ResNet-`depth` (He et al. 2016).
+    """Build ResNet-`depth` (He et al. 2016), of depth 18, 34, 50, 101, 152 or 200.
 
     A bottleneck strides in its 3 x 3 convolution, as in torchvision.
     Images of up to 64 pixels get the stem that is usual on CIFAR, one 3 x 3 convolution at full
     resolution. Larger ones get ImageNet's, which reduces them four-fold.
-
-    Args:
-        depth: 18, 34, 50, 101, 152 or 200.
-        input_shape: The shape of one image, whose pixels run from 0 to 255.
-        num_classes: The number of logits.
-        weight_decay: The L2 coefficient in the gradient.
     """
     if depth not in RESNET_BLOCKS:
         raise ValueError(f"`depth` must be one of {list(RESNET_BLOCKS)}. Received: {depth}")
@@ -110,10 +144,15 @@ def resnet(
     else:
         x = builder.apply_conv_block(builder.scaled_images, 64, 7, 2)
         x = layers.MaxPooling2D(3, 2, padding="same")(x)
-    for stage, blocks in enumerate(RESNET_BLOCKS[depth]):
-        for block in range(blocks):
-            stride = 2 if stage and not block else 1
-            x = _apply_resnet_block(builder, x, 64 * 2**stage, stride, bottleneck=depth >= 50)
+    is_bottleneck = depth >= 50
+    for width, stride in _list_blocks(64, RESNET_BLOCKS[depth]):
+        branch = builder.apply_conv_block(x, width, 1) if is_bottleneck else x
+        branch = builder.apply_conv_block(branch, width, stride=stride)
+        output_width, size = (4 * width, 1) if is_bottleneck else (width, 3)
+        branch = builder.apply_norm(builder.apply_conv(branch, output_width, size))
+        if x.shape[get_channel_axis()] != output_width:
+            x = builder.apply_norm(builder.apply_conv(x, output_width, 1, stride))
+        x = layers.ReLU()(layers.add([x, branch]))
     return builder.build_model(x, num_classes, f"resnet_{depth}")
 
 
@@ -166,14 +205,10 @@ def shake_shake(
     weight_decay: float = 0.0,
     depth: int = 26,
 ) -> keras.Model:
-    """Build Shake-Shake `depth` 2x`width`d.
+    """Build Shake-Shake `depth` 2x`width`d (Gastaldi 2017), in its best form, "Shake-Shake-Image".
 
-    Args:
-        width: The first stage's filter count, an even number. The paper's are 32 and 96.
-        input_shape: The shape of one image, whose pixels run from 0 to 255.
-        num_classes: The number of logits.
-        weight_decay: The L2 coefficient in the gradient.
-        depth: 6n + 2, for n blocks in each stage.
+    `width` is the first stage's filter count, an even number: 32 and 96 in the paper. `depth` is
+    6n + 2, for n blocks in each stage.
     """
     if depth < 8 or depth % 6 != 2 or width % 2:
         raise ValueError(
@@ -181,11 +216,9 @@ def shake_shake(
         )
     builder = NetworkBuilder(input_shape, weight_decay)
     x = builder.apply_norm(builder.apply_conv(builder.scaled_images, 16))
-    for stage in range(3):
-        for block in range((depth - 2) // 6):
-            filters, stride = width * 2**stage, 2 if stage and not block else 1
-            blend = Shake()([_apply_branch(builder, x, filters, stride) for _ in range(2)])
-            if stride > 1 or x.shape[get_channel_axis()] != filters:
-                x = _apply_shortcut(builder, x, filters, stride)
-            x = layers.add([x, blend])
+    for filters, stride in _list_blocks(width, [(depth - 2) // 6] * 3):
+        blend = Shake()([_apply_branch(builder, x, filters, stride) for _ in range(2)])
+        if stride > 1 or x.shape[get_channel_axis()] != filters:
+            x = _apply_shortcut(builder, x, filters, stride)
+        x = layers.add([x, blend])
     return builder.build_model(layers.ReLU()(x), num_classes, f"shake_shake_{depth}_2x{width}d")

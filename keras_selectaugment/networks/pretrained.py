@@ -13,7 +13,7 @@ from keras import layers
 from keras_selectaugment.augment.pixel_scales import IMAGENET_STD
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.networks import dinov2
-from keras_selectaugment.networks.builder import Shape, build_regularizer, get_channel_axis
+from keras_selectaugment.networks.convnets import Shape, build_regularizer, get_channel_axis
 from keras_selectaugment.rng import Tensor
 
 APPLICATIONS: dict[str, Callable[..., keras.Model]] = dict(

@@ -3,29 +3,19 @@
 import numpy as np
 
 from keras_selectaugment.augment.policies.tables import Policy
+from keras_selectaugment.augment.validation import check_integer
 from keras_selectaugment.search.space import CHOICE_SIZES, CHOICES_PER_SUB_POLICY, decode_policy
 
 
 def random_policy(count: int = 25, seed: int = 0) -> Policy:
-    """Sample a policy with uniformly random operations, probabilities and levels.
-
-    Args:
-        count: The number of sub-policies, at least 1.
-        seed: The random seed.
-    """
-    if count < 1:
-        raise ValueError(f"A policy needs at least one sub-policy. Received: count={count}")
+    """Sample `count` sub-policies with uniformly random operations, probabilities and levels."""
+    check_integer("count", count, 1)
     sizes = CHOICE_SIZES[:CHOICES_PER_SUB_POLICY]
     return decode_policy(np.random.default_rng(seed).integers(sizes, size=(count, len(sizes))))
 
 
 def randomize(policy: Policy, seed: int = 0) -> Policy:
-    """Return a policy with the same operations, and uniformly sampled probabilities and levels.
-
-    Args:
-        policy: A list of sub-policies.
-        seed: The random seed.
-    """
+    """Return a policy with the same operations, and uniformly sampled probabilities and levels."""
     return [
         tuple(
             (operation, probability, level)
@@ -36,13 +26,7 @@ def randomize(policy: Policy, seed: int = 0) -> Policy:
 
 
 def subset(policy: Policy, count: int, seed: int = 0) -> Policy:
-    """Sample some of the sub-policies of a policy without replacement, keeping their order.
-
-    Args:
-        policy: A list of sub-policies.
-        count: The number of sub-policies to keep, from 1 to `len(policy)`.
-        seed: The random seed. For one seed, a larger subset contains every smaller one.
-    """
+    """Sample `count` sub-policies, in order. For one `seed`, a subset contains each smaller one."""
     if not 1 <= count <= len(policy):
         raise ValueError(
             f"Expected 1 to {len(policy)} sub-policies of this policy. Received: count={count}"

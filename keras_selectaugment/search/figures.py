@@ -9,8 +9,7 @@ from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from keras_selectaugment.augment.policies.tables import OPERATIONS
-from keras_selectaugment.search.samplers import get_finished_trials
-from keras_selectaugment.search.study import concatenate_policies, get_best_trials
+from keras_selectaugment.search import space
 
 
 def _get_reward_points(trials: list[FrozenTrial]) -> tuple[list[int], list[float]]:
@@ -20,14 +19,13 @@ def _get_reward_points(trials: list[FrozenTrial]) -> tuple[list[int], list[float
 
 def plot_rewards(study: Study) -> Figure:
     """Plot the rewards of `search_policy`'s `study`, their running maximum, and the five best."""
-    trial_numbers, rewards = _get_reward_points(
-        study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-    )
+    trials = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+    trial_numbers, rewards = _get_reward_points(trials)
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(trial_numbers, rewards, ".", color="grey", label="trial")
     axes.step(trial_numbers, np.maximum.accumulate(rewards), where="post", label="best so far")
-    axes.plot(*_get_reward_points(get_best_trials(study)), "o", label="in the policy")
+    axes.plot(*_get_reward_points(space.get_best_trials(study)), "o", label="in the policy")
     axes.set(xlabel="Trial", ylabel="Validation accuracy (%)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
@@ -40,10 +38,10 @@ def plot_operations(study: Study) -> Figure:
     axes = figure.subplots()
     positions = np.arange(len(OPERATIONS))
     for offset, label, trials in (
-        (-0.2, "all trials", get_finished_trials(study)),
-        (0.2, "policy", get_best_trials(study)),
+        (-0.2, "all trials", space.get_finished_trials(study)),
+        (0.2, "policy", space.get_best_trials(study)),
     ):
-        policy = concatenate_policies(trials)
+        policy = space.concatenate_policies(trials)
         counts = Counter(name for sub_policy in policy for name, _, _ in sub_policy)
         percentages = [100 * counts[name] / counts.total() for name in OPERATIONS]
         axes.barh(positions + offset, percentages, height=0.4, label=label)

@@ -13,7 +13,7 @@ import numpy as np
 from optuna import Study
 
 from keras_selectaugment.data import Data
-from keras_selectaugment.search.dataset import SampleOrder, order_distinct_samples
+from keras_selectaugment.search.child import SampleOrder, order_distinct_samples
 
 FORMAT_VERSION = 4
 METADATA_KEY = "keras_selectaugment"

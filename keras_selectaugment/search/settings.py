@@ -3,26 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import keras
 
 from keras_selectaugment import networks
-from keras_selectaugment.augment.validation import check_choice
+from keras_selectaugment.augment.validation import build_argument_error, check_choice
 from keras_selectaugment.search.samplers import SAMPLER_NAMES
 
-
-class ChildConfig(NamedTuple):
-    """The architecture of a child network and its training hyperparameters."""
-
-    build_network: Callable[..., keras.Model]
-    peak_learning_rate: float
-    weight_decay: float  # The L2 coefficient.
-
-
-CHILD_CONFIGS = {
-    "small_cnn": ChildConfig(networks.small_cnn, 0.1, 1e-3),
-    "wrn-40-2": ChildConfig(partial(networks.wide_resnet, 40, 2), 0.05, 5e-4),
+# For each child: the function that builds it, its peak learning rate and its L2 coefficient.
+CHILD_CONFIGS: dict[str, tuple[Callable[..., keras.Model], float, float]] = {
+    "small_cnn": (networks.small_cnn, 0.1, 1e-3),
+    "wrn-40-2": (partial(networks.wide_resnet, 40, 2), 0.05, 5e-4),
 }
 _MIN_VALUES = {
     "epochs": 1,
@@ -75,10 +66,7 @@ class Settings:
         for name, min_value in _MIN_VALUES.items():
             value = getattr(self, name)
             if not isinstance(value, int) or not min_value <= value < 2**31:
-                raise ValueError(
-                    f"`{name}` must be an integer from {min_value} to 2**31 - 1. "
-                    f"Received: {name}={value!r}"
-                )
+                raise build_argument_error(name, f"an integer from {min_value} to 2**31 - 1", value)
         if self.prune and self.reward != "scratch":
             raise ValueError(
                 "`prune=True` requires `reward='scratch'`, because other trials are too short to "

@@ -1,15 +1,16 @@
-"""The search space: a policy as a vector of 30 integer choices (Cubuk et al. 2019, section 3)."""
+"""Policies as trials: vectors of 30 integer choices (Cubuk et al. 2019, section 3)."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from optuna import Trial
+from optuna import Study, Trial
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from keras_selectaugment.augment.policies.tables import OPERATIONS, Policy
 
 SUB_POLICY_COUNT = 5
+BEST_TRIAL_COUNT = 5  # The number of policies that are concatenated into the result.
 _OPERATION_FIELDS = {
     "operation": CategoricalDistribution(OPERATIONS),
     "tenths": IntDistribution(0, 10),  # The probability, multiplied by 10.
@@ -37,7 +38,6 @@ def decode_policy(choices: Sequence[int] | np.ndarray) -> Policy:
 
 
 def encode_params(params: Mapping[str, object]) -> list[int]:
-    """Convert the parameters of an Optuna trial to integer choices."""
     return [
         int(distribution.to_internal_repr(params[name]))
         for name, distribution in DISTRIBUTIONS.items()
@@ -45,7 +45,6 @@ def encode_params(params: Mapping[str, object]) -> list[int]:
 
 
 def decode_params(choices: Sequence[int] | np.ndarray) -> dict[str, object]:
-    """Convert integer choices to the parameters of an Optuna trial."""
     return {
         name: distribution.to_external_repr(choice)
         for (name, distribution), choice in zip(DISTRIBUTIONS.items(), choices, strict=True)
@@ -53,7 +52,6 @@ def decode_params(choices: Sequence[int] | np.ndarray) -> dict[str, object]:
 
 
 def get_trial_policy(trial: Trial | FrozenTrial) -> Policy:
-    """Return the policy that the parameters of `trial` specify."""
     return decode_policy(encode_params(trial.params))
 
 
@@ -65,3 +63,21 @@ def suggest_policy(trial: Trial) -> Policy:
         else:
             trial.suggest_categorical(name, OPERATIONS)
     return get_trial_policy(trial)
+
+
+def get_finished_trials(study: Study) -> list[FrozenTrial]:
+    """Return the complete and pruned trials. A killed worker's trial remains `RUNNING`."""
+    return study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
+
+
+def get_best_trials(study: Study) -> list[FrozenTrial]:
+    """Return the five best trials with distinct policies. Validation loss breaks ties."""
+    trials = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+    trials_by_choices: dict[tuple[int, ...], FrozenTrial] = {}
+    for trial in sorted(trials, key=lambda trial: (-trial.values[0], trial.user_attrs["loss"])):
+        trials_by_choices.setdefault(tuple(encode_params(trial.params)), trial)
+    return list(trials_by_choices.values())[:BEST_TRIAL_COUNT]
+
+
+def concatenate_policies(trials: list[FrozenTrial]) -> Policy:
+    return [sub_policy for trial in trials for sub_policy in get_trial_policy(trial)]

@@ -8,7 +8,8 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.augment.base import register
-from keras_selectaugment.augment.functional.coordinates import build_permutation, check_flip_pairs
+from keras_selectaugment.augment.functional.coordinates import build_permutation
+from keras_selectaugment.augment.validation import check_flip_pairs
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.tasks.base import OutputSample
 from keras_selectaugment.tasks.movers import Mover

@@ -10,15 +10,17 @@ import keras
 
 from keras_selectaugment import selectors
 from keras_selectaugment.augment.adapters.chains import Chain
-from keras_selectaugment.augment.adapters.function import assign_unique_names
+from keras_selectaugment.augment.adapters.function import (
+    assign_unique_names,
+    find_normalizations,
+    resolve_layer,
+)
 from keras_selectaugment.augment.adapters.pool import Pool
-from keras_selectaugment.augment.adapters.resolve import find_normalizations, resolve_layer
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.mixing import CutMix
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, normalize_value_range
-from keras_selectaugment.augment.tuned.layer import Tuned
+from keras_selectaugment.augment.tuned.layer import Tuned, find_covered_operations
 from keras_selectaugment.augment.tuned.operations import TunedPool
-from keras_selectaugment.augment.tuned.overlap import find_covered_operations
 from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS
 from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.backend.private import flatten_layers

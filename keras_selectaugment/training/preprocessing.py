@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_selectaugment.augment.adapters.chains import Chain, PixelSpec, Stage
-from keras_selectaugment.augment.adapters.dry_run import (
+from keras_selectaugment.augment.adapters.chains import (
+    Chain,
+    PixelSpec,
+    Stage,
     build_chain,
     build_member_chains,
     modifies_inputs_at_inference,

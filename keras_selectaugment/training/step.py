@@ -15,7 +15,7 @@ from keras_selectaugment import rng
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.base import Augmented, labels_kept
 from keras_selectaugment.augment.functional.coordinates import count_absent
-from keras_selectaugment.augment.policies.ranges import WARPS
+from keras_selectaugment.augment.policies.tables import WARPS
 from keras_selectaugment.augment.targets import compose_mixing, merge_batches
 from keras_selectaugment.augment.tuned.operations import TunedPool
 from keras_selectaugment.augment.tuned.sampling import FLIPS, TUNABLE, build_name_mask

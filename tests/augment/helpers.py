@@ -4,10 +4,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.adapters.chains import PixelSpec
-from keras_selectaugment.augment.adapters.dry_run import build_member_chains
+from keras_selectaugment.augment.adapters.chains import PixelSpec, build_member_chains
+from keras_selectaugment.augment.adapters.function import resolve_layer
 from keras_selectaugment.augment.adapters.pool import Pool
-from keras_selectaugment.augment.adapters.resolve import resolve_layer
 from keras_selectaugment.augment.targets import Targets
 
 SEED = np.array([5, 6], "int32")

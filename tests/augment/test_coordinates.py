@@ -14,7 +14,7 @@ from keras import layers, ops
 from keras_selectaugment import augment
 from keras_selectaugment.augment.base import labels_kept
 from keras_selectaugment.augment.functional.coordinates import build_coordinates
-from keras_selectaugment.augment.policies.ranges import WARPS
+from keras_selectaugment.augment.policies.tables import WARPS
 from keras_selectaugment.augment.targets import Crop, Targets, Warp, move_targets
 
 HEIGHT, WIDTH = 40, 64

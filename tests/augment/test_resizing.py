@@ -7,7 +7,7 @@ from keras import ops
 from PIL import Image
 
 from keras_selectaugment.augment import RandomResizedCrop
-from keras_selectaugment.augment.functional.resampling import resize
+from keras_selectaugment.augment.functional.geometry import resize
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (3, 30, 45, 2)).astype("float32")
 to_numpy = ops.convert_to_numpy

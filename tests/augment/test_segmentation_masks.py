@@ -24,11 +24,10 @@ from keras_selectaugment.augment import (
     RandomResizedCrop,
     Tuned,
 )
-from keras_selectaugment.augment.adapters.chains import PixelSpec
-from keras_selectaugment.augment.adapters.dry_run import build_chain
+from keras_selectaugment.augment.adapters.chains import PixelSpec, build_chain
 from keras_selectaugment.augment.base import labels_kept
 from keras_selectaugment.augment.policies.layers import apply_operations
-from keras_selectaugment.augment.policies.ranges import WARPS
+from keras_selectaugment.augment.policies.tables import WARPS
 from keras_selectaugment.augment.targets import Targets, move_targets
 from keras_selectaugment.augment.tuned.sampling import FLIPS
 from keras_selectaugment.backend import kernels

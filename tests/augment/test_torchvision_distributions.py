@@ -16,7 +16,7 @@ from keras_selectaugment.augment import (
     RandomResizedCrop,
     TrivialAugment,
 )
-from keras_selectaugment.augment.policies.ranges import RANGES, build_amount_table
+from keras_selectaugment.augment.policies.tables import RANGES, build_amount_table
 
 RECORD = json.loads(reference.RECORD.read_text())
 BATCH_SIZE = 4000

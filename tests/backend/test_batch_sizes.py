@@ -6,10 +6,10 @@ import pytest
 from keras import ops
 
 from keras_selectaugment import augment
-from keras_selectaugment.augment.adapters.chains import PixelSpec
-from keras_selectaugment.augment.adapters.dry_run import build_member_chains
+from keras_selectaugment.augment.adapters.chains import PixelSpec, build_member_chains
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.base import labels_kept
+from keras_selectaugment.augment.targets import Targets
 from keras_selectaugment.backend import batch_sizes, kernels
 
 pytestmark = [
@@ -86,5 +86,7 @@ def test_subclass_receives_no_padding():
     pool = build_pool(augment.RandomChoice([Reverse()]))
     images = np.random.default_rng(0).integers(0, 256, (4, 6, 6, 3)).astype("float32")
     for count in (4, 3):
-        result = pool.apply(images[:count], SEED, np.ones(count, bool), np.zeros(count, "int32"))
+        result = pool.apply(
+            images[:count], SEED, np.ones(count, bool), np.zeros(count, "int32"), Targets()
+        )
         np.testing.assert_array_equal(result.images, images[:count][::-1])

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_selectaugment.search import Settings
-from keras_selectaugment.search.dataset import split_dataset
+from keras_selectaugment.search.child import split_dataset
 
 X = np.random.default_rng(0).integers(0, 256, (30, 6, 9, 1), "uint8")
 Y = np.arange(30) % 3

@@ -11,8 +11,8 @@ from keras_selectaugment.search.child import (
     ChildNetwork,
     build_fast_reward,
     build_scratch_reward,
+    split_dataset,
 )
-from keras_selectaugment.search.dataset import split_dataset
 
 INVERT_POLICY = 5 * [(("invert", 1.0, 0), ("invert", 0.0, 0))]
 

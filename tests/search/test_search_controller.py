@@ -7,8 +7,8 @@ from keras import ops
 from optuna.trial import TrialState
 
 from keras_selectaugment.search import PPOSampler, space
-from keras_selectaugment.search.child import ModelSnapshot
-from keras_selectaugment.search.controller import (
+from keras_selectaugment.search.child import take_snapshot
+from keras_selectaugment.search.samplers import (
     ENTROPY_WEIGHT,
     TRIALS_PER_UPDATE,
     Controller,
@@ -46,13 +46,13 @@ def create_trial(completion_seconds, choices, value, state=TrialState.COMPLETE):
 @pytest.fixture(scope="module")
 def shared_controller():
     controller = Controller(seed=0)
-    return controller, ModelSnapshot(controller.network)
+    return controller, take_snapshot(controller.network)
 
 
 @pytest.fixture
 def controller(shared_controller):
-    controller, initial_state = shared_controller
-    initial_state.restore()
+    controller, restore_initial_state = shared_controller
+    restore_initial_state()
     controller.baseline = None
     return controller
 

@@ -5,15 +5,13 @@ from optuna.trial import TrialState
 
 from keras_selectaugment.search import Settings, plot_operations, plot_rewards
 from keras_selectaugment.search.child import Score
-from keras_selectaugment.search.samplers import get_finished_trials
-from keras_selectaugment.search.space import get_trial_policy
-from keras_selectaugment.search.study import (
+from keras_selectaugment.search.space import (
     concatenate_policies,
     get_best_trials,
-    open_study,
-    run_trials,
-    select_study_dataset,
+    get_finished_trials,
+    get_trial_policy,
 )
+from keras_selectaugment.search.study import open_study, run_trials, select_study_dataset
 
 
 def compute_mean_probability(policy, on_midpoint=None):

@@ -11,8 +11,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from keras_selectaugment.search.samplers import get_finished_trials
-from keras_selectaugment.search.space import get_trial_policy
+from keras_selectaugment.search.space import get_finished_trials, get_trial_policy
 
 
 @pytest.mark.parametrize("worker_count", [2, pytest.param(4, marks=pytest.mark.slow)])

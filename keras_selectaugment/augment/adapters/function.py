@@ -1,7 +1,5 @@
-"""`Function`: a user's function of a batch, or of one image, as a layer."""
+"""An augmentation argument as a layer: a name, a layer, or a function of a batch or one image."""
 
-import contextlib
-import dataclasses
 import inspect
 import itertools
 import random
@@ -13,17 +11,24 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.augment.adapters import introspection
+from keras_selectaugment.augment.adapters.introspection import call_or_error, is_random
 from keras_selectaugment.augment.base import register
+from keras_selectaugment.augment.mixing import CutMix, MixUp
+from keras_selectaugment.augment.policies.layers import AutoAugment, RandAugment, TrivialAugment
+from keras_selectaugment.augment.spatial import Cutout, FlipCrop
 from keras_selectaugment.backend import host, kernels, private
+from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.rng import Tensor, seed_python_generators
 
-
-@dataclasses.dataclass(frozen=True)
-class _HostCall:
-    """How a function that is not traced is called in every step."""
-
-    output_shape: tuple[int, ...]  # of one image
-    is_per_image: bool
+NAMED: dict[str, Callable[[], keras.Layer]] = {
+    "mixup": MixUp,
+    "cutmix": CutMix,
+    "cutout": Cutout,
+    "autoaugment": lambda: AutoAugment(policy="auto"),
+    "randaugment": RandAugment,
+    "trivialaugment": TrivialAugment,
+    "flipcrop": FlipCrop,
+}
 
 
 @register
@@ -43,7 +48,8 @@ class Function(keras.layers.Layer):
         self.key = key or (keras.saving.get_registered_name(function) if is_named else "function")
         self.behavior = role  # an InferenceBehavior, stored for a model loaded without the function
         self.generator = keras.random.SeedGenerator(0)
-        self._host_calls: dict[str, _HostCall | None] = {}  # by image shape; None if traced
+        # By image shape: one output's shape and whether a call takes one image, or None if traced.
+        self._host_calls: dict[str, tuple[tuple[int, ...], bool] | None] = {}
         self.built = True
 
     def call(self, images: Tensor) -> Tensor:
@@ -53,12 +59,13 @@ class Function(keras.layers.Layer):
             # otherwise return constants in a trace, or raise on JAX.
             with private.override_global_seed_generator(self.generator):
                 return self._get_function()(images)
+        output_shape, is_per_image = host_call
 
         def call_on_host(images: np.ndarray, state: np.ndarray) -> np.ndarray:
             seed = hash(tuple(map(int, np.asarray(state)))) % 2**32
-            return self._call_with_arrays(images, seed, host_call.is_per_image)
+            return self._call_with_arrays(images, seed, is_per_image)
 
-        shape = (images.shape[0], *host_call.output_shape)
+        shape = (images.shape[0], *output_shape)
         return host.call_in_python(call_on_host, shape, images, self.generator.next())
 
     def inspect_function(self, images: np.ndarray) -> None:
@@ -72,7 +79,7 @@ class Function(keras.layers.Layer):
                 self._host_calls[shape_key] = None
             else:
                 output_shape = self._call_with_arrays(images, 0, is_per_image).shape[1:]
-                self._host_calls[shape_key] = _HostCall(output_shape, is_per_image)
+                self._host_calls[shape_key] = output_shape, is_per_image
 
     def _get_function(self) -> Callable:
         if self.function is None:
@@ -103,9 +110,7 @@ class Function(keras.layers.Layer):
         def call(images: np.ndarray, seed: int, is_per_image: bool = False) -> np.ndarray:
             self.generator.state.assign(ops.convert_to_tensor([seed, 0], state.dtype))
             with private.override_global_seed_generator(self.generator):
-                result = introspection.call_or_error(
-                    self._call_with_arrays, images, seed, is_per_image
-                )
+                result = call_or_error(self._call_with_arrays, images, seed, is_per_image)
                 if isinstance(result, Exception) and not is_per_image:  # it may need tensors
                     with seed_python_generators(seed):
                         return _to_array(function(ops.convert_to_tensor(images)))
@@ -113,9 +118,11 @@ class Function(keras.layers.Layer):
                 raise result
             return result
 
-        state, parameter = ops.copy(self.generator.state.value), _get_parameter_name(function)
+        signature = call_or_error(inspect.signature, function)  # built-in functions may have none
+        parameter = next(iter(getattr(signature, "parameters", ())), None)
+        state = ops.copy(self.generator.state.value)
         try:
-            mixes = introspection.call_or_error(introspection.mixes_samples, call, images)
+            mixes = call_or_error(introspection.mixes_samples, call, images)
             if mixes is False:
                 suggests_image = parameter in ("image", "img") or function is np.fliplr
                 if suggests_image and introspection.depends_on_rank(call, images[0]):
@@ -126,7 +133,7 @@ class Function(keras.layers.Layer):
                         "`lambda images: np.stack([function(image) for image in images])`."
                     )
                 return False
-            result = introspection.call_or_error(call, images, 0, True)
+            result = call_or_error(call, images, 0, True)
         finally:
             self.generator.state.assign(state)
         is_image_function = not isinstance(result, Exception) and result.ndim == images.ndim
@@ -150,15 +157,14 @@ class Function(keras.layers.Layer):
         with seed_python_generators(0):
             first_values = random.random(), np.random.random()
         with seed_python_generators(0):
-            is_random_when_traced = introspection.call_or_error(
-                introspection.is_random,
-                lambda n: traced(ops.convert_to_tensor([n, 0], dtype), images),
+            is_random_when_traced = call_or_error(
+                is_random, lambda n: traced(ops.convert_to_tensor([n, 0], dtype), images)
             )
             uses_python_generators = (random.random(), np.random.random()) != first_values
         if isinstance(is_random_when_traced, Exception) or uses_python_generators:
             return False
         function = self._get_function()
-        return is_random_when_traced or not introspection.is_random(lambda _: function(images))
+        return is_random_when_traced or not is_random(lambda _: function(images))
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "key": self.key, "role": self.behavior}
@@ -171,13 +177,6 @@ class Function(keras.layers.Layer):
 
 def _to_array(result: Any) -> np.ndarray:
     return np.asarray(ops.convert_to_numpy(result) if ops.is_tensor(result) else result, "float32")
-
-
-def _get_parameter_name(function: Callable) -> str | None:
-    """Return the name of the first parameter of `function`, if it has a signature."""
-    with contextlib.suppress(ValueError):  # built-in functions may have none
-        return next(iter(inspect.signature(function).parameters), None)
-    return None
 
 
 def assign_unique_names(layers: Iterable[keras.Layer]) -> None:
@@ -199,3 +198,36 @@ def get_custom_objects(layers: Iterable[keras.Layer]) -> dict[str, Callable]:
         for inner in private.flatten_layers(layer)
         if isinstance(inner, Function) and inner.function is not None
     }
+
+
+def resolve_layer(augmentation: Any, argument: str) -> keras.Layer:
+    if isinstance(augmentation, keras.Layer):
+        check_weights(augmentation, argument)
+        return augmentation
+    if callable(augmentation) and not inspect.isclass(augmentation):
+        return Function(augmentation)
+    if not isinstance(augmentation, str) or augmentation not in NAMED:
+        raise ValueError(
+            f"Unknown {argument} {augmentation!r}. Choose one of {', '.join(NAMED)}, a layer from "
+            "keras_selectaugment.augment, keras.layers or keras_cv.layers, a function of a batch, "
+            "or a list of these."
+        )
+    return NAMED[augmentation]()
+
+
+def find_normalizations(layer: keras.Layer) -> list[keras.Layer]:
+    """Return the `Normalization` layers in `layer`, whose weights are statistics of the data."""
+    return [
+        inner for inner in flatten_layers(layer) if isinstance(inner, keras.layers.Normalization)
+    ]
+
+
+def check_weights(layer: keras.Layer, argument: str) -> None:
+    """Raise a ValueError if `layer` has weights, other than those of a `Normalization`."""
+    allowed_ids = {id(weight) for inner in find_normalizations(layer) for weight in inner.weights}
+    for inner in reversed(flatten_layers(layer)):
+        if any(id(weight) not in allowed_ids for weight in inner.weights):
+            raise ValueError(
+                f"{argument}: the layer {inner.name!r} has weights. An augmentation is not "
+                "trained, so make that layer part of the classifier."
+            )

@@ -20,7 +20,6 @@ type SeededFunction = Callable[[np.ndarray, int], np.ndarray]  # of images and a
 
 
 def call_or_error[T](fn: Callable[..., T], *args: Any) -> T | Exception:
-    """Return `fn(*args)`, or the exception that it raised."""
     try:
         return fn(*args)
     except Exception as error:

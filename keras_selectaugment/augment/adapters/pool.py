@@ -8,27 +8,20 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment import rng
-from keras_selectaugment.augment.adapters.chains import Chain, Stage, describe_layer, move_masks
-from keras_selectaugment.augment.adapters.dry_run import is_user_defined
+from keras_selectaugment.augment.adapters import chains
+from keras_selectaugment.augment.adapters.chains import Chain, Stage, describe_layer
+from keras_selectaugment.augment.adapters.function import check_weights
 from keras_selectaugment.augment.adapters.introspection import call_or_error
-from keras_selectaugment.augment.adapters.resolve import check_weights
-from keras_selectaugment.augment.base import Augmentation
+from keras_selectaugment.augment.base import Augmentation, Augmented, labels_kept
 from keras_selectaugment.augment.choice import RandomChoice
 from keras_selectaugment.augment.layouts import from_batch, to_batch
-from keras_selectaugment.augment.targets import (
-    MAX_SOURCES,
-    NO_TARGETS,
-    Augmented,
-    Targets,
-    compose_mixing,
-    labels_kept,
-    merge_batches,
-)
+from keras_selectaugment.augment.targets import NO_TARGETS, Targets, compose_mixing, merge_batches
 from keras_selectaugment.backend import kernels
 from keras_selectaugment.backend.batch_sizes import jit_padded
 from keras_selectaugment.rng import Tensor
 
 _DRY_RUN_BATCH_SIZE = 8
+_MAX_SOURCES = 4  # read from a third-party layer: enough for a mosaic, or for two mixings
 _SEEDS_PER_MEMBER = 1000  # more than the number of stages of any chain
 
 
@@ -38,7 +31,7 @@ class LayerAdapter:
     def __init__(self, stage: Stage) -> None:
         self.stage, layer, shape = stage, stage.layer, stage.input_spec.shape
         self._call_traced = kernels.convert_control_flow(self._call_layer)
-        self._runs_user_code = is_user_defined(layer)
+        self._runs_user_code = chains.is_user_defined(layer)
         self._recorded_errors: list[str] = []
         self.output_shape = tuple(stage.at_inference(ops.zeros((1, *shape))).shape[1:])
         # With a bare tensor, the mixing layers of Keras and KerasCV would not mix the labels.
@@ -63,10 +56,9 @@ class LayerAdapter:
         self._check_finite(ops.zeros((1, *shape)), result.images)
         self.mixes_labels = float(ops.min(ops.max(result.shares, axis=1))) < 1
 
-    def __call__(
-        self, images: Tensor, seed: Tensor, selected: Tensor, targets: Targets = NO_TARGETS
-    ) -> Augmented:
-        result = self._augment(images, seed, selected, targets)
+    def __call__(self, images: Tensor, *args: Any) -> Augmented:
+        """Call `_augment`, and check that its pixels are finite."""
+        result = self._augment(images, *args)
         return result._replace(images=self._check_finite(images, result.images))
 
     def dry_run(self, images: np.ndarray | None = None, seed_offset: int = 0) -> Augmented:
@@ -125,7 +117,7 @@ class LayerAdapter:
         if not self.takes_dict:
             return images
         # Each sample is its own class, so the returned labels identify its sources.
-        columns = ops.arange(batch_size + MAX_SOURCES, dtype="int32")
+        columns = ops.arange(batch_size + _MAX_SOURCES, dtype="int32")
         identity = ops.cast(columns[:batch_size, None] == columns, "float32")
         return {"images": images, "labels": identity}
 
@@ -139,10 +131,8 @@ class LayerAdapter:
         seed_count = len(self.stage.layer.non_trainable_variables)
         seeds = [rng.fold(seed, index) & (2**30 - 1) for index in range(seed_count)]
         outputs = self._call_traced(seeds, self._build_inputs(images))
-        images, labels = (
-            (outputs["images"], outputs["labels"]) if self.takes_dict else (outputs, None)
-        )
-        return to_batch(ops.cast(images, "float32"), self.stage.axes), labels
+        outputs = outputs if self.takes_dict else {"images": outputs, "labels": None}
+        return to_batch(ops.cast(outputs["images"], "float32"), self.stage.axes), outputs["labels"]
 
     def _augment(
         self, images: Tensor, seed: Tensor, selected: Tensor, targets: Targets = NO_TARGETS
@@ -152,7 +142,7 @@ class LayerAdapter:
         if self.stage.behavior.is_deterministic:
             return clean
         if not targets.is_empty and self.stage.moves_pixels(targets):
-            masks = move_masks(
+            masks = chains.move_masks(
                 lambda x: self._transform(x, seed)[0], targets.masks, images.shape[-1]
             )
             targets = Targets(masks)
@@ -161,7 +151,7 @@ class LayerAdapter:
             return labels_kept(images)  # `__init__` rejects the layer
         result = labels_kept(ops.reshape(images, (-1, *self.output_shape)), *targets)
         if labels is not None:
-            shares, sources = ops.top_k(ops.cast(labels, "float32"), MAX_SOURCES)
+            shares, sources = ops.top_k(ops.cast(labels, "float32"), _MAX_SOURCES)
             result = result._replace(
                 sources=ops.where(shares > 0, ops.cast(sources, "int32"), result.sources),
                 shares=shares / ops.sum(shares, axis=1, keepdims=True),
@@ -171,7 +161,7 @@ class LayerAdapter:
 
 def _supports_padding(layer: Any) -> bool:
     """Return whether only this package's code runs: another `transform` may read any sample."""
-    inner = layer.get_members() if isinstance(layer, RandomChoice) else getattr(layer, "extra", ())
+    inner = layer.members.layers if isinstance(layer, RandomChoice) else getattr(layer, "extra", ())
     package = __name__.partition(".")[0]
     is_built_in = type(layer).__module__.startswith(f"{package}.")
     return is_built_in and isinstance(layer, Augmentation) and all(map(_supports_padding, inner))
@@ -210,12 +200,7 @@ class Pool:
         self.apply = _compile(self._apply, *layers) if compiles_as_whole else self._apply
 
     def _apply(
-        self,
-        images: Tensor,
-        seed: Tensor,
-        selected: Tensor,
-        operation: Tensor,
-        targets: Targets = NO_TARGETS,
+        self, images: Tensor, seed: Tensor, selected: Tensor, operation: Tensor, targets: Targets
     ) -> Augmented:
         merged = None
         for member_index, chain in enumerate(self.chains):

@@ -11,13 +11,8 @@ from collections.abc import Callable
 import keras
 from keras import ops
 
-from keras_selectaugment.augment.functional.geometry import (
-    broadcast_per_sample,
-    build_pixel_grid,
-    flatten_rows,
-    get_image_size,
-    precompute_for_single_image,
-)
+from keras_selectaugment.augment.functional import geometry
+from keras_selectaugment.augment.functional.geometry import broadcast_per_sample, flatten_rows
 from keras_selectaugment.augment.pixel_range import to_float32
 from keras_selectaugment.backend import kernels
 from keras_selectaugment.rng import Tensor
@@ -55,12 +50,12 @@ def _tile_for_rows(values: Tensor, images: Tensor) -> Tensor:
     """Repeat `(B, 1, 1, C)` values so that they broadcast over `flatten_rows(images)`."""
     batch_size, _, width, channel_count = ops.shape(images)
     tiled = flatten_rows(ops.broadcast_to(values, (batch_size, 1, width, channel_count)))
-    return precompute_for_single_image(tiled, images)
+    return geometry.precompute_for_single_image(tiled, images)
 
 
 def _unflatten_rows(rows: Tensor, images: Tensor) -> Tensor:
     """Give `rows` the shape and dtype of `images`. Fused, that would shorten XLA's inner loop."""
-    rows = precompute_for_single_image(ops.cast(rows, images.dtype), images)
+    rows = geometry.precompute_for_single_image(ops.cast(rows, images.dtype), images)
     return ops.reshape(rows, ops.shape(images))
 
 
@@ -86,7 +81,7 @@ def compute_luma(images: Tensor, is_quantized: Tensor) -> Tensor:
 
 def compute_mean_luma(images: Tensor, is_quantized: Tensor) -> Tensor:
     """Return the mean luma of each image, as `(B, 1, 1, 1)`."""
-    height, width = get_image_size(images)
+    height, width = geometry.get_image_size(images)
     if is_quantized is False:  # without rounding the two commute, and this is ten times faster
         totals = compute_luma(_reduce_pixels(ops.sum, to_float32(images)), is_quantized)
     else:
@@ -101,40 +96,37 @@ def smooth(images: Tensor, is_quantized: Tensor) -> Tensor:
     values = ops.reshape(images, (batch_size, height * row_length))
     # Only the outermost pixels read the padding. A CPU concatenates much faster than it pads.
     padding = ops.zeros((batch_size, row_length + stride), values.dtype)
-    padded = precompute_for_single_image(ops.concatenate([padding, values, padding], 1), images)
+    padded = ops.concatenate([padding, values, padding], 1)
+    padded = geometry.precompute_for_single_image(padded, images)
     if not keras.backend.is_float_dtype(images.dtype):
         padded = ops.cast(padded, "int32")
     columns = padded[:, : -2 * row_length] + padded[:, row_length:-row_length]
     columns = columns + padded[:, 2 * row_length :]
     total = columns[:, : -2 * stride] + columns[:, stride:-stride] + columns[:, 2 * stride :]
     rows = flatten_rows(to_float32(images))
-    y, x = build_pixel_grid(rows)
+    y, x = geometry.build_pixel_grid(rows)
     is_inner = (y > 0) & (y < height - 1) & (x >= stride) & (x < row_length - stride)
-    smoothed = quantize(
-        (to_float32(ops.reshape(total, ops.shape(rows))) + 4 * rows) / 13, is_quantized
-    )
+    total = to_float32(ops.reshape(total, ops.shape(rows)))
+    smoothed = quantize((total + 4 * rows) / 13, is_quantized)
     return ops.reshape(ops.where(is_inner, to_float32(smoothed), rows), ops.shape(images))
 
 
-def adjust_saturation(images: Tensor, factor: Tensor, is_quantized: Tensor = True) -> Tensor:
-    """Scale the difference from the grayscale image."""
-    return blend(compute_luma(images, is_quantized), images, factor, is_quantized)
+# For each of Pillow's enhancements, the function that returns its result at factor 0.
+DEGENERATE_IMAGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "color": compute_luma,
+    "contrast": compute_mean_luma,
+    "brightness": lambda images, is_quantized: ops.zeros(()),
+    "sharpness": smooth,
+}
 
 
-def adjust_contrast(images: Tensor, factor: Tensor, is_quantized: Tensor = True) -> Tensor:
-    """Scale the difference from the mean luma."""
-    return blend(compute_mean_luma(images, is_quantized), images, factor, is_quantized)
-
-
-def adjust_brightness(images: Tensor, factor: Tensor, is_quantized: Tensor = True) -> Tensor:
-    """Scale the difference from black."""
-    return blend(ops.zeros(()), images, factor, is_quantized)
-
-
-def adjust_sharpness(images: Tensor, factor: Tensor, is_quantized: Tensor = True) -> Tensor:
-    """Scale the difference from the smoothed image."""
-    smoothed = flatten_rows(smooth(images, is_quantized))
-    return _unflatten_rows(blend(smoothed, flatten_rows(images), factor, is_quantized), images)
+def enhance(name: str, images: Tensor, factor: Tensor, is_quantized: Tensor = True) -> Tensor:
+    """Scale the difference from the image of `DEGENERATE_IMAGES[name]`."""
+    degenerate = DEGENERATE_IMAGES[name](images, is_quantized)
+    if name != "sharpness":
+        return blend(degenerate, images, factor, is_quantized)
+    rows = blend(flatten_rows(degenerate), flatten_rows(images), factor, is_quantized)
+    return _unflatten_rows(rows, images)
 
 
 def posterize(images: Tensor, bits: Tensor) -> Tensor:
@@ -154,10 +146,8 @@ def auto_contrast(images: Tensor, is_quantized: Tensor = True) -> Tensor:
     span = _reduce_pixels(ops.max, images) - minimum
     is_nonconstant = span > 1e-3
     scale = ops.where(is_nonconstant, 255 / ops.maximum(span, 1e-3), 1.0)
-    offset, scale = (
-        _tile_for_rows(v, images) for v in (ops.where(is_nonconstant, minimum, 0.0), scale)
-    )
-    stretched = (flatten_rows(to_float32(images)) - offset) * scale
+    offset = _tile_for_rows(ops.where(is_nonconstant, minimum, 0.0), images)
+    stretched = (flatten_rows(to_float32(images)) - offset) * _tile_for_rows(scale, images)
     # The offset absorbs rounding error in an integer quotient. Others are at least 1/255 from one.
     stretched = quantize(stretched, is_quantized, 1 / 512)
     return _unflatten_rows(ops.minimum(stretched, 255), images)

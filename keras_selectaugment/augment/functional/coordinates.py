@@ -6,7 +6,7 @@ height and a width.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from keras import ops
@@ -63,13 +63,6 @@ def _is_inside(points: Tensor, size: Sequence[Tensor]) -> Tensor:
     return ops.all(is_inside, axis=-1)
 
 
-def compute_crop_matrix(box: Tensor, size: Sequence[Tensor]) -> Tensor:
-    """Return the `(B, 6)` matrix that resizes a top, left, bottom and right to `size`."""
-    top, left, bottom, right = ops.unstack(box, 4, axis=1)
-    (width, height), zeros = ops.unstack(_to_extent(size), 2), ops.zeros_like(top)
-    return ops.stack([(right - left) / width, zeros, left, zeros, (bottom - top) / height, top], 1)
-
-
 def warp_coordinates(coordinates: Coordinates, matrix: Tensor, size: Sequence) -> Coordinates:
     """Move `coordinates` into the images of `size` that were read through the `(B, 6)` `matrix`.
 
@@ -110,20 +103,6 @@ def to_xyxy(boxes: Tensor, box_format: str, size: Sequence[Tensor]) -> Tensor:
 def from_xyxy(boxes: Tensor, box_format: str, size: Sequence[Tensor]) -> Tensor:
     """Invert `to_xyxy`."""
     return bounding_boxes.convert_format(boxes, "xyxy", box_format, *size)
-
-
-def check_flip_pairs(flip_pairs: Any) -> tuple[tuple[int, int], ...]:
-    """Return `flip_pairs` as tuples of two indices, or raise a ValueError."""
-    pairs = np.asarray(flip_pairs, object)
-    indices = pairs.ravel().tolist()
-    if indices and not (
-        pairs.shape[1:] == (2,)
-        and all(isinstance(index, int | np.integer) and index >= 0 for index in indices)
-        and len(set(indices)) == len(indices)
-    ):
-        expected = "pairs of distinct keypoint indices, such as [(1, 2), (3, 4)]"
-        raise build_argument_error("flip_pairs", expected, flip_pairs)
-    return tuple((int(first), int(second)) for first, second in pairs.reshape(-1, 2))
 
 
 def build_permutation(flip_pairs: Sequence[tuple[int, int]], point_count: int) -> list[int]:

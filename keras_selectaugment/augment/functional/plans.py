@@ -7,16 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from keras_selectaugment.augment import pixel_range
 from keras_selectaugment.augment.functional import color, geometry
 from keras_selectaugment.augment.functional.geometry import broadcast_per_sample
-from keras_selectaugment.augment.pixel_range import (
-    UINT8_RANGE,
-    ValueRange,
-    from_uint8_range,
-    is_uint8,
-    to_float32,
-    to_uint8_range,
-)
+from keras_selectaugment.augment.pixel_range import from_uint8_range, is_uint8, to_float32
 from keras_selectaugment.backend import kernels
 from keras_selectaugment.backend.gradients import dispatch_by_device
 from keras_selectaugment.backend.kernels import take
@@ -24,12 +18,6 @@ from keras_selectaugment.rng import Tensor
 
 SKIP = -1
 _IDENTITY_MATRIX = np.array([1, 0, 0, 0, 1, 0], "float32")
-_BLENDING_KERNELS = {
-    "color": color.adjust_saturation,
-    "contrast": color.adjust_contrast,
-    "brightness": color.adjust_brightness,
-    "sharpness": color.adjust_sharpness,
-}
 
 
 class OperationPlan(NamedTuple):
@@ -43,9 +31,7 @@ class OperationPlan(NamedTuple):
 
 
 class PlanOptions(NamedTuple):
-    """The options that all operations of a plan share."""
-
-    value_range: ValueRange
+    value_range: pixel_range.ValueRange
     fill: Any  # in `value_range`
     interpolation: str = "nearest"
     # If False, "equalize" estimates its histogram, and it and "auto_contrast" are blended in with
@@ -63,22 +49,16 @@ def _to_color_range(images: Tensor, is_quantized: Tensor, options: PlanOptions) 
     """Return `images` with values from 0 to 255, as the functions of `color` expect."""
     if is_uint8(images, options.value_range):
         return images
-    scaled = to_uint8_range(images, options.value_range)
-    return scaled if options.value_range == UINT8_RANGE else color.quantize(scaled, is_quantized)
-
-
-def _get_partners(
-    images: Tensor, parameters: Tensor, is_quantized: Tensor, options: PlanOptions
-) -> Tensor:
-    partners = take(images, ops.cast(parameters[:, 1], "int32"))
-    return _to_color_range(partners, is_quantized, options)
+    scaled = pixel_range.to_uint8_range(images, options.value_range)
+    is_unscaled = options.value_range == pixel_range.UINT8_RANGE
+    return scaled if is_unscaled else color.quantize(scaled, is_quantized)
 
 
 def _apply_color_kernel(
     kernel: str, x: Tensor, amount: Tensor, is_quantized: Tensor, options: PlanOptions
 ) -> Tensor:
-    if kernel in _BLENDING_KERNELS:
-        return _BLENDING_KERNELS[kernel](x, amount, is_quantized)
+    if kernel in color.DEGENERATE_IMAGES:
+        return color.enhance(kernel, x, amount, is_quantized)
     if kernel in ("posterize", "solarize"):
         return getattr(color, kernel)(x, amount)
     if kernel == "equalize":
@@ -103,7 +83,8 @@ def _run_in_loop(
                 return geometry.paste_box(image, fill, parameters[:, :4])
             x, amount = _to_color_range(image, is_quantized, options), parameters[:, 0]
             if kernel == "sample_pairing":
-                partner = _get_partners(images, parameters, is_quantized, options)
+                partner = take(images, ops.cast(parameters[:, 1], "int32"))
+                partner = _to_color_range(partner, is_quantized, options)
                 x = color.blend(x, partner, amount, is_quantized)
             else:
                 x = _apply_color_kernel(kernel, x, amount, is_quantized, options)
@@ -123,7 +104,6 @@ def _run_in_loop(
                 batch[mask] = run(batch[mask], plan.parameters[mask, position])
         return batch
     kernel_indices = ops.reshape(plan.kernel_indices, (-1,))
-    kernel_indices = ops.reshape(plan.kernel_indices, (-1,))
     parameters = ops.reshape(plan.parameters, (-1, 6))
 
     def run_operation(index: Tensor, batch: Tensor) -> Tensor:
@@ -139,11 +119,7 @@ def _run_in_loop(
 
 
 def _blend_color_kernels(
-    x: Tensor,
-    sample_masks: dict[str, Tensor],
-    amount: Tensor,
-    is_quantized: Tensor,
-    partners: Tensor,
+    x: Tensor, partners: Tensor, sample_masks: dict, amount: Tensor, is_quantized: Tensor
 ) -> Tensor:
     """Apply each sample's color kernel, as one blend from a start image to an end image."""
     end_images = {
@@ -153,22 +129,14 @@ def _blend_color_kernels(
         "equalize": lambda: color.equalize(x),
         "sample_pairing": lambda: partners,
     }
-    start_images = {
-        "color": lambda: color.compute_luma(x, is_quantized),
-        "contrast": lambda: color.compute_mean_luma(x, is_quantized),
-        "brightness": lambda: ops.zeros(()),
-        "sharpness": lambda: color.smooth(x, is_quantized),
-    }
     start, end, factor = x, x, amount
     for kernel, sample_mask in sample_masks.items():
+        is_applied = broadcast_per_sample(sample_mask)
         if kernel in end_images:
-            end = ops.where(
-                broadcast_per_sample(sample_mask), to_float32(end_images[kernel]()), end
-            )
+            end = ops.where(is_applied, to_float32(end_images[kernel]()), end)
         else:
-            start = ops.where(
-                broadcast_per_sample(sample_mask), to_float32(start_images[kernel]()), start
-            )
+            degenerate = color.DEGENERATE_IMAGES[kernel](x, is_quantized)
+            start = ops.where(is_applied, to_float32(degenerate), start)
         if kernel in ("posterize", "solarize"):  # their amount is not a blend factor
             factor = ops.where(sample_mask, 1.0, factor)
     return to_float32(color.blend(start, end, factor, is_quantized))
@@ -201,8 +169,9 @@ def _run_masked(
         if sample_masks:
             x, partners = _to_color_range(previous, is_quantized, options), None
             if "sample_pairing" in sample_masks:
-                partners = _get_partners(original_images, parameters, is_quantized, options)
-            x = _blend_color_kernels(x, sample_masks, parameters[:, 0], is_quantized, partners)
+                partners = take(original_images, ops.cast(parameters[:, 1], "int32"))
+                partners = _to_color_range(partners, is_quantized, options)
+            x = _blend_color_kernels(x, partners, sample_masks, parameters[:, 0], is_quantized)
             is_changed = ops.any(ops.stack(list(sample_masks.values())), axis=0)
             x = from_uint8_range(x, options.value_range)
             images = ops.where(broadcast_per_sample(is_changed), x, images)
@@ -222,14 +191,13 @@ def run_plan(images: Tensor, plan: OperationPlan, options: PlanOptions) -> Tenso
     def run(in_loop: bool, images: Tensor, *tables: Tensor) -> Tensor:
         is_quantized = True
         if not is_uint8(images, options.value_range):
-            scaled = to_uint8_range(images, options.value_range, clip=False)
+            scaled = pixel_range.to_uint8_range(images, options.value_range, clip=False)
             is_quantized = color.detect_quantized(scaled)
         if not (in_loop and is_quantized is True and keeps_integers):
             images = to_float32(images)
         execute = _run_in_loop if in_loop else _run_masked
-        return to_float32(
-            execute(images, OperationPlan(plan.kernels, *tables), is_quantized, options)
-        )
+        images = execute(images, OperationPlan(plan.kernels, *tables), is_quantized, options)
+        return to_float32(images)
 
     tables = plan.kernel_indices, plan.parameters
     return dispatch_by_device(partial(run, True), partial(run, False), images, *tables)
@@ -255,7 +223,7 @@ def run_in_fixed_order(
 
     def run_masked(images: Tensor, is_applied: Tensor, table: Tensor) -> Tensor:
         images = to_float32(images)
-        x = to_uint8_range(images, options.value_range)
+        x = pixel_range.to_uint8_range(images, options.value_range)
         for index, kernel in enumerate(color_kernels):
             result = _apply_color_kernel(kernel, x, table[:, index, 0], is_quantized, options)
             x = ops.where(broadcast_per_sample(is_applied[:, index]), to_float32(result), x)

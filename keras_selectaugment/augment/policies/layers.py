@@ -8,40 +8,13 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from keras_selectaugment.augment import pixel_range
 from keras_selectaugment.augment.base import Augmentation, accepts_uint8, register
-from keras_selectaugment.augment.functional import geometry
-from keras_selectaugment.augment.functional.plans import (
-    SKIP,
-    OperationPlan,
-    PlanOptions,
-    get_warp_matrix,
-    pad_parameters,
-    run_plan,
-)
-from keras_selectaugment.augment.pixel_range import (
-    UINT8_RANGE,
-    Fill,
-    ValueRange,
-    normalize_fill,
-    resolve_fill,
-)
-from keras_selectaugment.augment.policies.ranges import (
-    MAX_LEVEL,
-    OPERATIONS,
-    RAND_AUGMENT_OPERATIONS,
-    RANGES,
-    WARPS,
-    Ranges,
-    build_amount_table,
-)
-from keras_selectaugment.augment.policies.tables import (
-    PUBLISHED_POLICIES,
-    Policy,
-    build_policy_table,
-    check_policy,
-    infer_ranges,
-    read_policy,
-)
+from keras_selectaugment.augment.functional import geometry, plans
+from keras_selectaugment.augment.functional.plans import SKIP
+from keras_selectaugment.augment.pixel_range import Fill, ValueRange
+from keras_selectaugment.augment.policies import tables
+from keras_selectaugment.augment.policies.tables import MAX_LEVEL, OPERATIONS, RANGES, WARPS
 from keras_selectaugment.augment.targets import Augmented, Border, Warp, labels_kept
 from keras_selectaugment.augment.validation import check_choice, check_integer, check_number
 from keras_selectaugment.backend.kernels import take
@@ -53,15 +26,8 @@ _MAX_MAGNITUDE = 30  # of torchvision's scale
 _MAX_CIFAR_POLICY_SIDE = 64  # policy="auto" uses the ImageNet policy for larger images
 
 
-def _to_kernel_indices(operations: Tensor, candidates: Sequence[str]) -> tuple[Tensor, list[str]]:
-    """Return the kernel index of each operation, and the kernels that `candidates` need."""
-    kernels = list(dict.fromkeys(_KERNELS.get(name, name) for name in candidates))
-    table = [kernels.index(_KERNELS.get(n, n)) if n in candidates else SKIP for n in OPERATIONS]
-    return take(np.array([SKIP, *table], "int32"), operations + 1), kernels
-
-
 def _compute_warp_matrices(
-    images: Tensor, operations: Tensor, amount: Tensor, ranges: Ranges
+    images: Tensor, operations: Tensor, amount: Tensor, ranges: tables.Ranges
 ) -> list[Tensor]:
     """Return the six entries of each operation's matrix. Shears fix the top left corner."""
     height, width = geometry.get_image_size(images)
@@ -99,9 +65,9 @@ def apply_operations(
     uniforms = uniform(fold(seed, 0), (ops.shape(images)[0], operations.shape[1], 4))
     table_index = (ops.maximum(operations, 0) * len(magnitudes) + ops.cast(levels, "int32")) * 2
     table_index = table_index + ops.cast(uniforms[..., 0] >= 0.5, "int32")
-    amount = take(build_amount_table(RANGES[ranges], magnitudes).ravel(), table_index)
+    amount = take(tables.build_amount_table(RANGES[ranges], magnitudes).ravel(), table_index)
     partners = ops.cast(to_partner_indices(uniforms[..., 3]), "float32")
-    parameters = pad_parameters(ops.stack([amount, partners], axis=-1))
+    parameters = plans.pad_parameters(ops.stack([amount, partners], axis=-1))
     matrices = _compute_warp_matrices(images, operations, amount, RANGES[ranges])
     is_warp = operations < len(WARPS)
     parameters = ops.where(is_warp[..., None], ops.stack(matrices, axis=-1), parameters)
@@ -109,14 +75,16 @@ def apply_operations(
         side = ops.round(amount * ops.minimum(*geometry.get_image_size(images)))
         box = geometry.compute_centered_box(images, uniforms[..., 1:3], side, side)
         is_cutout = ops.equal(operations, OPERATIONS.index("cutout"))
-        parameters = ops.where(is_cutout[..., None], pad_parameters(box), parameters)
-    kernel_indices, kernels = _to_kernel_indices(operations, candidates)
-    plan = OperationPlan(kernels, kernel_indices, parameters)
-    fill = resolve_fill(fill, value_range, images)
-    options = PlanOptions(value_range, fill, interpolation, reflects=border == "reflect")
+        parameters = ops.where(is_cutout[..., None], plans.pad_parameters(box), parameters)
+    kernels = list(dict.fromkeys(_KERNELS.get(name, name) for name in candidates))
+    table = [kernels.index(_KERNELS.get(n, n)) if n in candidates else SKIP for n in OPERATIONS]
+    kernel_indices = take(np.array([SKIP, *table], "int32"), operations + 1)
+    plan = plans.OperationPlan(kernels, kernel_indices, parameters)
+    fill = pixel_range.resolve_fill(fill, value_range, images)
+    options = plans.PlanOptions(value_range, fill, interpolation, reflects=border == "reflect")
     positions = range(operations.shape[1] if "warp" in kernels else 0)
-    warps = tuple(Warp(get_warp_matrix(plan, position)) for position in positions)
-    return labels_kept(run_plan(images, plan, options), geometry=warps)
+    warps = tuple(Warp(plans.get_warp_matrix(plan, position)) for position in positions)
+    return labels_kept(plans.run_plan(images, plan, options), geometry=warps)
 
 
 def _sample_sub_policies(table: Tensor, seed: Tensor, batch_size: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,24 +103,22 @@ def apply_policy(images: Tensor, table: Tensor, seed: Tensor, selected: Tensor) 
     """
     operations, levels = _sample_sub_policies(table, seed, ops.shape(images)[0])
     operations = ops.where(selected[:, None], operations, SKIP)
-    return apply_operations(images, operations, levels, seed, UINT8_RANGE).images
+    return apply_operations(images, operations, levels, seed, pixel_range.UINT8_RANGE).images
 
 
 def _to_operations(uniforms: Tensor) -> Tensor:
     """Map uniform samples to the identity or one of `RAND_AUGMENT_OPERATIONS`."""
-    return to_index(uniforms, 1 + len(RAND_AUGMENT_OPERATIONS)) + SKIP
+    return to_index(uniforms, 1 + len(tables.RAND_AUGMENT_OPERATIONS)) + SKIP
 
 
 class _PolicyLayer(Augmentation):
-    """Applies the operations that a subclass samples in `sample_operations`."""
-
     def __init__(
         self, ranges: str | None, interpolation: str = "nearest", fill: Any = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.ranges = None if ranges is None else check_choice("ranges", ranges, RANGES)
         self.interpolation = check_choice("interpolation", interpolation, ("nearest", "bilinear"))
-        self.fill = normalize_fill(fill)
+        self.fill = pixel_range.normalize_fill(fill)
 
     def sample_operations(self, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, dict]:
         """Return the `operations`, the `levels` and keyword arguments of `apply_operations`."""
@@ -170,13 +136,10 @@ class _PolicyLayer(Augmentation):
     ) -> Augmented:
         operations, levels, kwargs = self.sample_operations(images, seed)
         operations = ops.where(selected[:, None], operations, SKIP)
-        kwargs |= self._get_attributes("interpolation", "fill") | {"border": border}
+        kwargs |= {"interpolation": self.interpolation, "fill": self.fill, "border": border}
         if self.ranges:
             kwargs["ranges"] = self.ranges
         return apply_operations(images, operations, levels, seed, value_range, **kwargs)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._get_attributes("ranges", "interpolation", "fill")
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "_PolicyLayer":
@@ -202,20 +165,20 @@ class AutoAugment(_PolicyLayer):
 
     def __init__(
         self,
-        policy: str | os.PathLike[str] | Policy = "cifar10",
+        policy: str | os.PathLike[str] | tables.Policy = "cifar10",
         ranges: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(ranges, **kwargs)
-        self.policy: str | Policy
-        if isinstance(policy, str) and policy in (*PUBLISHED_POLICIES, "auto"):
+        self.policy: str | tables.Policy
+        if isinstance(policy, str) and policy in (*tables.PUBLISHED_POLICIES, "auto"):
             self.policy = policy
         elif isinstance(policy, str | os.PathLike):
-            self.policy, stored_ranges = read_policy(policy)
+            self.policy, stored_ranges = tables.read_policy(policy)
             self.ranges = self.ranges or stored_ranges
         else:
-            self.policy = check_policy(policy)
-            self.ranges = self.ranges or infer_ranges(policy)
+            self.policy = tables.check_policy(policy)
+            self.ranges = self.ranges or tables.infer_ranges(policy)
 
     def sample_operations(self, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, dict]:
         policy = self.policy
@@ -223,13 +186,16 @@ class AutoAugment(_PolicyLayer):
             sides = images.shape[1:3]
             is_small = all(side is not None and side <= _MAX_CIFAR_POLICY_SIDE for side in sides)
             policy = "cifar10" if is_small else "imagenet"
-        policy, ranges = read_policy(policy) if isinstance(policy, str) else (policy, "standard")
+        ranges = "standard"
+        if isinstance(policy, str):
+            policy, ranges = tables.read_policy(policy)
         candidates = sorted({name for sub_policy in policy for name, _, _ in sub_policy})
-        sampled = _sample_sub_policies(build_policy_table(policy), seed, ops.shape(images)[0])
+        table = tables.build_policy_table(policy)
+        sampled = _sample_sub_policies(table, seed, ops.shape(images)[0])
         return *sampled, {"ranges": ranges, "candidates": candidates}
 
     def get_config(self) -> dict[str, Any]:
-        policy = self.policy if isinstance(self.policy, str) else check_policy(self.policy)
+        policy = self.policy if isinstance(self.policy, str) else tables.check_policy(self.policy)
         return super().get_config() | {"policy": policy}
 
 
@@ -273,11 +239,11 @@ class RandAugment(_PolicyLayer):
 
     def sample_operations(self, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, dict]:
         operations = _to_operations(uniform(seed, (ops.shape(images)[0], self.num_ops)))
-        kwargs = {"magnitudes": [self._range_fraction], "candidates": RAND_AUGMENT_OPERATIONS}
+        kwargs = {
+            "magnitudes": [self._range_fraction],
+            "candidates": tables.RAND_AUGMENT_OPERATIONS,
+        }
         return operations, ops.zeros_like(operations), kwargs
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._get_attributes("num_ops", "level", "magnitude")
 
 
 @register
@@ -297,5 +263,5 @@ class TrivialAugment(_PolicyLayer):
         wide_magnitudes = [level / _MAX_MAGNITUDE for level in range(_MAX_MAGNITUDE + 1)]
         magnitudes = wide_magnitudes if self.ranges == "wide" else LEVEL_MAGNITUDES
         uniforms = uniform(seed, (ops.shape(images)[0], 2))
-        kwargs = {"magnitudes": magnitudes, "candidates": RAND_AUGMENT_OPERATIONS}
+        kwargs = {"magnitudes": magnitudes, "candidates": tables.RAND_AUGMENT_OPERATIONS}
         return _to_operations(uniforms[:, :1]), to_index(uniforms[:, 1:], len(magnitudes)), kwargs

@@ -1,31 +1,96 @@
-"""AutoAugment policies as data: the published ones, and JSON files."""
+"""AutoAugment as data: the operations, the amounts that their levels map to, and the policies."""
 
 import json
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_selectaugment.augment.policies.ranges import MAX_LEVEL, RANGES
-from keras_selectaugment.augment.policies.ranges import OPERATIONS as OPERATIONS
-from keras_selectaugment.augment.validation import (
-    check_choice,
-    check_keys,
-    check_version,
-    read_json,
-)
+from keras_selectaugment.augment import validation
 from keras_selectaugment.files import write_atomically
 
+OPERATIONS = (
+    *("shear_x", "shear_y", "translate_x", "translate_y", "rotate"),
+    *("color", "contrast", "brightness", "sharpness"),
+    *("posterize", "solarize", "auto_contrast", "equalize", "invert"),
+    *("cutout", "sample_pairing"),
+)
+WARPS = OPERATIONS[: OPERATIONS.index("color")]
+RAND_AUGMENT_OPERATIONS = OPERATIONS[: OPERATIONS.index("invert")]  # also TrivialAugment's
 OPERATIONS_WITHOUT_LEVEL = ("auto_contrast", "equalize", "invert")
+MAX_LEVEL = 9
 PUBLISHED_POLICIES = ("cifar10", "svhn", "imagenet")
 FORMAT_VERSION = 1
 
 # A list of sub-policies, each of two (operation, probability, level) entries.
 type Policy = list[Sequence[tuple[str, float, int]]]
+
+
+class Range(NamedTuple):
+    """An operation's amount, which is linear in the magnitude: a level as a fraction of 1."""
+
+    start: float  # the amount at magnitude 0
+    span: float  # the change of the amount from magnitude 0 to 1
+    is_signed: bool = False  # whether the change has a random sign
+    rounding: Callable[[np.ndarray], np.ndarray] | None = None  # applied to the change
+    in_pixels: bool = False  # whether a length is in pixels instead of a fraction of the side
+
+
+type Ranges = dict[str, Range]
+
+_BLENDS = ("color", "contrast", "brightness", "sharpness")  # the amount is a factor
+
+# torchvision's ranges for AutoAugment and RandAugment, after the authors' ImageNet code.
+_STANDARD: Ranges = {
+    **dict.fromkeys(("shear_x", "shear_y"), Range(0, 0.3, is_signed=True)),
+    **dict.fromkeys(("translate_x", "translate_y"), Range(0, 150 / 331, is_signed=True)),
+    "rotate": Range(0, 30, is_signed=True),  # degrees
+    **dict.fromkeys(_BLENDS, Range(1, 0.9, is_signed=True)),
+    "posterize": Range(8, -4, rounding=np.round),  # bits kept
+    "solarize": Range(255, -255),  # the lowest value that is inverted
+    "auto_contrast": Range(1, 0),  # the weight of the result
+    "equalize": Range(1, 0),
+    "invert": Range(0, 0),  # as solarize
+    "cutout": Range(0, 60 / 331),  # the square's side
+    "sample_pairing": Range(0, 0.4),  # the weight of the other image
+}
+
+# torchvision's ranges for TrivialAugmentWide.
+_WIDE: Ranges = _STANDARD | {
+    **dict.fromkeys(("shear_x", "shear_y"), Range(0, 0.99, is_signed=True)),
+    **dict.fromkeys(("translate_x", "translate_y"), Range(0, 32, True, np.trunc, in_pixels=True)),
+    "rotate": Range(0, 135, is_signed=True),
+    **dict.fromkeys(_BLENDS, Range(1, 0.99, is_signed=True)),
+    "posterize": Range(8, -6, rounding=np.round),
+}
+
+# The ranges of the authors' CIFAR code (tensorflow/models, research/autoaugment), for images of
+# 32 x 32 pixels. It divides a level by 10, so level 9 gives 0.9 of the nominal maximum.
+_CIFAR: Ranges = _STANDARD | {
+    **dict.fromkeys(("shear_x", "shear_y"), Range(0, 0.9 * 0.3, is_signed=True)),
+    **dict.fromkeys(("translate_x", "translate_y"), Range(0, 0.9 * 10 / 32, is_signed=True)),
+    "rotate": Range(0, 0.9 * 30, is_signed=True),
+    **dict.fromkeys(_BLENDS, Range(0.1, 0.9 * 1.8)),
+    "posterize": Range(4, 0.9 * -4, rounding=np.trunc),
+    "solarize": Range(256, 0.9 * -256, rounding=np.trunc),
+    "cutout": Range(0, 0.9 * 20 / 32),
+}
+
+RANGES = {"standard": _STANDARD, "wide": _WIDE, "cifar": _CIFAR}
+
+
+def build_amount_table(ranges: Ranges, magnitudes: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Return float32 `(operations, magnitudes, 2)`: the amounts with negative and positive sign."""
+    table = []
+    for start, span, is_signed, rounding, _ in (ranges[name] for name in OPERATIONS):
+        change = np.round(np.multiply(magnitudes, span), 9)  # makes integer products exact
+        change = rounding(change) if rounding else change
+        table.append(start + np.outer(change, (-1 if is_signed else 1, 1)))
+    return np.array(table, "float32")
 
 
 class _LoadedSubPolicy(tuple):
@@ -89,19 +154,10 @@ def infer_ranges(policy: Policy) -> str:
 
 
 def load_policy(name_or_path: str | os.PathLike[str]) -> Policy:
-    """Load an AutoAugment policy.
+    """Load the AutoAugment policy "cifar10", "svhn" or "imagenet", or that of a JSON file.
 
-    Args:
-        name_or_path: "cifar10", "svhn", "imagenet", or the path of a JSON file.
-
-    Returns:
-        A list of sub-policies, each two `(operation, probability, level)` tuples. They carry the
-        policy's ranges, which `AutoAugment` and `save_policy` use by default.
-
-    Example:
-
-    >>> load_policy("cifar10")[0]
-    (('invert', 0.1, 7), ('contrast', 0.2, 6))
+    The result is a list of sub-policies, each two `(operation, probability, level)` tuples. They
+    carry the policy's ranges, which `AutoAugment` and `save_policy` use by default.
     """
     policy, ranges = read_policy(name_or_path)
     sub_policies = [_LoadedSubPolicy(sub_policy) for sub_policy in policy]
@@ -121,28 +177,25 @@ def read_policy(name_or_path: str | os.PathLike[str]) -> tuple[Policy, str]:
             f"{', '.join(PUBLISHED_POLICIES)}."
         )
     try:
-        content = read_json(path)
+        content = validation.read_json(path)
         if not isinstance(content, dict):
             return check_policy(content), "standard"
-        check_version(content, FORMAT_VERSION)
-        check_keys("policy", content, ("version", "sub_policies"), ("ranges",))
-        ranges = check_choice("ranges", content.get("ranges", "standard"), RANGES)
+        validation.check_version(content, FORMAT_VERSION)
+        validation.check_keys("policy", content, ("version", "sub_policies"), ("ranges",))
+        ranges = validation.check_choice("ranges", content.get("ranges", "standard"), RANGES)
         return check_policy(content["sub_policies"]), ranges
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str], ranges: str | None = None) -> None:
-    """Write an AutoAugment policy atomically as JSON, with one sub-policy on each line.
+    """Write a policy like `load_policy`'s atomically as JSON, with one sub-policy on each line.
 
-    Args:
-        policy: A list of sub-policies, each two `(operation, probability, level)` entries.
-        path: The file to write.
-        ranges: "standard", "wide" or "cifar". Defaults to the ranges that `load_policy` attached
-            to `policy`, or else to "standard".
+    `ranges` is "standard", "wide" or "cifar". It defaults to the ranges that `load_policy` attached
+    to `policy`, or else to "standard".
     """
     lines = ",\n".join(f"    {json.dumps(sub_policy)}" for sub_policy in check_policy(policy))
-    ranges = check_choice("ranges", ranges or infer_ranges(policy), RANGES)
+    ranges = validation.check_choice("ranges", ranges or infer_ranges(policy), RANGES)
     header = f'"version": {FORMAT_VERSION},\n  "ranges": "{ranges}"'
     text = f'{{\n  {header},\n  "sub_policies": [\n{lines}\n  ]\n}}\n'
     with write_atomically(path) as temporary_path:

@@ -1,4 +1,4 @@
-"""`Tuned`: named operations whose strengths and rates the default selector controls."""
+"""`Tuned`, whose operations the default selector controls, and their overlap with other layers."""
 
 import json
 import os
@@ -6,27 +6,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops
+from keras import layers, ops
 
-from keras_selectaugment.augment import inputs, validation
+from keras_selectaugment.augment import validation
 from keras_selectaugment.augment.adapters.chains import PixelSpec
-from keras_selectaugment.augment.adapters.resolve import resolve_layer
+from keras_selectaugment.augment.adapters.function import resolve_layer
 from keras_selectaugment.augment.base import Augmentation, accepts_uint8, register
 from keras_selectaugment.augment.mixing import CutMix, MixUp
 from keras_selectaugment.augment.pixel_range import ValueRange
+from keras_selectaugment.augment.policies.layers import AutoAugment, RandAugment, TrivialAugment
+from keras_selectaugment.augment.spatial import Cutout, FlipCrop, RandomErasing, RandomResizedCrop
 from keras_selectaugment.augment.targets import NO_TARGETS, Augmented, Targets
 from keras_selectaugment.augment.tuned import sampling
 from keras_selectaugment.augment.tuned.operations import TunedPool
-from keras_selectaugment.augment.tuned.sampling import (
-    CLASS_BUCKETS,
-    MIXING_OPERATIONS,
-    NAMES,
-    TUNABLE,
-    Settings,
-    build_name_mask,
-)
+from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS, NAMES, TUNABLE
 from keras_selectaugment.backend.host import run_outside_trace
+from keras_selectaugment.backend.kernels import take
+from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.files import write_atomically
 from keras_selectaugment.rng import Tensor, fold
 
@@ -36,6 +32,24 @@ _TARGET_DEFAULTS = {"bounding_box_format": "xyxy", "flip_pairs": ()}  # a file o
 # Without settings, each sample gets a small shift and on average one weak operation.
 _DEFAULT_SETTINGS = {name: {"strength": 0.1, "rate": 1 / len(TUNABLE)} for name in TUNABLE}
 _DEFAULT_SETTINGS |= {"shift": {"strength": 0.5, "rate": 1.0}}
+_POLICIES = AutoAugment, RandAugment, TrivialAugment, layers.RandAugment, layers.AugMix
+_OPERATIONS_BY_LAYER: dict[tuple[type, ...], tuple[str, ...]] = {
+    _POLICIES: tuple(name for name in TUNABLE if name != "erase"),
+    (Cutout, RandomErasing, layers.RandomErasing): ("erase",),
+    (MixUp, CutMix, layers.MixUp, layers.CutMix): ("mixup", "cutmix"),
+    (layers.RandomTranslation, layers.RandomCrop): ("shift",),
+    (RandomResizedCrop,): ("zoom", "shift"),
+    (layers.RandomZoom,): ("zoom",),
+    (layers.RandomRotation,): ("rotate",),
+    (layers.RandomShear,): ("shear_x", "shear_y"),
+    (layers.RandomBrightness,): ("brightness",),
+    (layers.RandomContrast,): ("contrast",),
+    (layers.RandomSaturation, layers.RandomColorDegeneration): ("color",),
+    (layers.RandomColorJitter,): ("brightness", "contrast", "color"),
+    (layers.RandomSharpness,): ("sharpness",),
+    (layers.RandomPosterization,): ("posterize",),
+    (layers.Solarization,): ("solarize",),
+}
 
 
 @register
@@ -56,16 +70,6 @@ class Tuned(Augmentation):
             compared modulo 1,024.
         num_classes: As for `MixUp`, if `settings` enables mixing.
         **kwargs: See `Augmentation`.
-
-    Example:
-
-    ```python
-    model = SelectAugment(network, Tuned(never=["mirror"]))
-    model.compile("adam", "sparse_categorical_crossentropy")
-    model.fit(images, labels, epochs=20)
-    model.tuned().save("tuned.json")
-    images, labels = Tuned.load("tuned.json")(images, labels)
-    ```
     """
 
     def __init__(
@@ -94,6 +98,7 @@ class Tuned(Augmentation):
         self.settings = self._resolve_settings(_DEFAULT_SETTINGS if settings is None else settings)
         self.mixers = MixUp(seed=0).augment_batch, CutMix(seed=0).augment_batch
         self.mixes_labels = any(name in self.settings for name in MIXING_OPERATIONS)
+        self.reads_classes = self.mixes_labels or any(s["spared"] for s in self.settings.values())
         if self.mixes_labels and num_classes is not None:
             self.num_classes = validation.check_integer("num_classes", num_classes, 2)
 
@@ -117,15 +122,6 @@ class Tuned(Augmentation):
         config: dict[str, Any] = {**self.get_config(), "extra": list(self.extra), **arguments}
         return type(self)(**config)
 
-    def _build_setting_arrays(self) -> Settings:
-        strength, rate = np.zeros((2, len(self.names)), "float32")
-        spared = np.zeros((CLASS_BUCKETS, len(self.names)), bool)
-        for name, setting in self.settings.items():
-            index = self.names.index(name)
-            strength[index], rate[index] = setting["strength"], setting["rate"]
-            spared[[class_index % CLASS_BUCKETS for class_index in setting["spared"]], index] = True
-        return Settings(strength, rate, spared)
-
     @accepts_uint8
     def transform(
         self,
@@ -137,42 +133,31 @@ class Tuned(Augmentation):
         targets: Targets = NO_TARGETS,
         classes: Tensor = None,
     ) -> Augmented:
-        settings = self._build_setting_arrays()
+        settings = sampling.build_settings(self.settings, self.names)
         can_mix = self.mixes_labels and (classes is not None or targets.masks is not None)
+        disabled = () if can_mix else MIXING_OPERATIONS
         if classes is None:
             is_excluded = settings.spared.any(axis=0)
-            is_excluded |= build_name_mask(self.names, () if can_mix else MIXING_OPERATIONS)
+            is_excluded |= sampling.build_name_mask(self.names, disabled)
         else:
-            is_excluded = sampling.compute_exclusion_mask(settings.spared, classes)
+            is_excluded = ops.any(take(settings.spared, classes % sampling.CLASS_BUCKETS), axis=1)
         is_excluded = ops.logical_or(is_excluded, ops.logical_not(selected)[:, None])
         magnitudes = sampling.sample_magnitudes(settings, is_excluded, self.names, seed)
-        enabled = {*self.settings} - {*(() if can_mix else MIXING_OPERATIONS)}
+        enabled = {*self.settings} - {*disabled}
         spec = PixelSpec(value_range, tuple(images.shape[1:]), False)
         pool = run_outside_trace(lambda: TunedPool(self.extra, self.mixers, enabled, spec))
         return pool.apply(images, fold(seed, 0), selected, magnitudes, targets)
 
-    def _reads_labels(self) -> bool:
-        return self.mixes_labels or any(setting["spared"] for setting in self.settings.values())
-
-    def _get_transform_kwargs(self, labels: Tensor) -> dict[str, Any]:
-        return {"classes": inputs.get_all_class_indices(labels)}
-
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "never": self.never,
-            "always": self.always,
-            "extra": [keras.saving.serialize_keras_object(layer) for layer in self.extra],
-            "settings": self._resolve_settings(self.settings),  # a copy in plain Python types
-            "num_classes": self.num_classes,
-        }
+        extra = [keras.saving.serialize_keras_object(layer) for layer in self.extra]
+        settings = self._resolve_settings(self.settings)  # a copy in plain Python types
+        return super().get_config() | {"extra": extra, "settings": settings}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Tuned":
         stored_layers = config.get("extra", [])
         is_list = isinstance(stored_layers, list | tuple)
-        extra: Any = list(
-            map(keras.saving.deserialize_keras_object, stored_layers if is_list else [])
-        )
+        extra: Any = is_list and list(map(keras.saving.deserialize_keras_object, stored_layers))
         # Keras also deserializes its own functions, which a file must not be able to call.
         if not is_list or not all(isinstance(layer, keras.Layer | str) for layer in extra):
             raise validation.build_argument_error("extra", "a list of layers", stored_layers)
@@ -189,15 +174,7 @@ class Tuned(Augmentation):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **kwargs: Any) -> "Tuned":
-        """Read a file that `save` wrote, which may have been edited.
-
-        Args:
-            path: The JSON file.
-            **kwargs: Arguments of `Tuned`, such as `seed`. They override those of the file.
-
-        Returns:
-            A `Tuned` layer.
-        """
+        """Read a file that `save` wrote, which may have been edited. `kwargs` override its keys."""
         try:
             content = validation.read_json(path)
             validation.check_version(content, FORMAT_VERSION)
@@ -223,3 +200,20 @@ def _check_setting(name: str, setting: Any) -> dict[str, Any]:
         "rate": validation.check_number(f"{location}.rate", setting["rate"], 0, 1),
         "spared": [validation.check_integer(f"{location}.spared", index, 0) for index in spared],
     }
+
+
+def find_covered_operations(base: keras.Layer | None) -> set[str]:
+    """Return the names of the operations that `base`, or a layer in it, is known to apply."""
+    covered: set[str] = set()
+    for layer in [] if base is None else flatten_layers(base):
+        covered.update(
+            *(names for types, names in _OPERATIONS_BY_LAYER.items() if isinstance(layer, types))
+        )
+        if isinstance(layer, FlipCrop) and layer.padding:
+            covered.add("shift")
+        if isinstance(layer, FlipCrop | RandomResizedCrop) and layer.flip:
+            covered.add("mirror")
+        elif isinstance(layer, layers.RandomFlip):
+            covered.update(["mirror"] * ("horizontal" in layer.mode))
+            covered.update(["upside_down"] * ("vertical" in layer.mode))
+    return covered

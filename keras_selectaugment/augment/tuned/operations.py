@@ -11,23 +11,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.adapters.chains import PixelSpec, describe_layer
-from keras_selectaugment.augment.adapters.dry_run import build_member_chains
+from keras_selectaugment.augment.adapters import chains
 from keras_selectaugment.augment.adapters.pool import Pool
+from keras_selectaugment.augment.base import Augmented, labels_kept
 from keras_selectaugment.augment.functional import geometry
 from keras_selectaugment.augment.functional.plans import PlanOptions, run_in_fixed_order
 from keras_selectaugment.augment.pixel_range import ValueRange, resolve_fill, to_float32
-from keras_selectaugment.augment.policies.ranges import RANGES, WARPS, Range
-from keras_selectaugment.augment.targets import (
-    NO_TARGETS,
-    Augmented,
-    Border,
-    Targets,
-    Warp,
-    labels_kept,
-    merge_batches,
-    move_targets,
-)
+from keras_selectaugment.augment.policies.tables import RANGES, WARPS, Range
+from keras_selectaugment.augment.targets import Border, Targets, Warp, merge_batches, move_targets
 from keras_selectaugment.augment.tuned import sampling
 from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS, NAMES, TUNABLE
 from keras_selectaugment.backend.batch_sizes import jit_padded
@@ -87,7 +78,10 @@ def apply_magnitudes(
     amount["posterize"] = ops.round(amount["posterize"])
     parameters = {name: amount[name] for name in _COLOR_ORDER if name in enabled}
     if "erase" in enabled:
-        parameters["box"] = _compute_erased_box(images, amount["erase"][:, 0], box_uniforms)
+        (height, width), side = geometry.get_image_size(images), ops.sqrt(amount["erase"][:, 0])
+        stretch = ops.exp((box_uniforms[:, 2] - 0.5) * math.log(_MAX_ERASE_ASPECT_RATIO))
+        sides = ops.round(height * side * stretch), ops.round(width * side / stretch)
+        parameters["box"] = geometry.compute_inner_box(images, box_uniforms[:, :2], *sides)
     if parameters:
         used_columns = [TUNABLE.index(n) for n in (*_COLOR_ORDER, "erase") if n in enabled]
         options = PlanOptions(value_range, fill, matches_pillow=False)
@@ -133,14 +127,6 @@ def _compose_matrices(
     return warp, ops.concatenate([x, y], axis=1)
 
 
-def _compute_erased_box(images: Tensor, area_fraction: Tensor, uniforms: Tensor) -> Tensor:
-    height, width = geometry.get_image_size(images)
-    side = ops.sqrt(area_fraction)
-    stretch = ops.exp((uniforms[:, 2] - 0.5) * math.log(_MAX_ERASE_ASPECT_RATIO))
-    sides = ops.round(height * side * stretch), ops.round(width * side / stretch)
-    return geometry.compute_inner_box(images, uniforms[:, :2], *sides)
-
-
 class TunedPool:
     """The interface of `Pool` for a `Tuned` layer. `operation` holds each sample's magnitudes.
 
@@ -153,15 +139,15 @@ class TunedPool:
         extra: Sequence[keras.Layer],
         mixers: Sequence[Callable[..., Augmented]],
         enabled: Collection[str],
-        input_spec: PixelSpec,
+        input_spec: chains.PixelSpec,
     ) -> None:
-        chains = [build_member_chains([layer], input_spec)[0] for layer in extra]
-        if stages := [stage for chain in chains for stage in chain.inference_stages]:
+        members = [chains.build_member_chains([layer], input_spec)[0] for layer in extra]
+        if stages := [stage for chain in members for stage in chain.inference_stages]:
             raise ValueError(
-                f"{describe_layer(stages[0].layer)} also acts in inference, so Tuned cannot "
+                f"{chains.describe_layer(stages[0].layer)} also acts in inference, so Tuned cannot "
                 "enable and disable it. Move it into the classifier or base_augmentation."
             )
-        self.extra_pools = [Pool([chain]) for chain in chains]
+        self.extra_pools = [Pool([chain]) for chain in members]
         self.adapters = [adapter for pool in self.extra_pools for adapter in pool.adapters]
         if any(pool.mixes_labels for pool in self.extra_pools):
             raise ValueError(
@@ -173,12 +159,7 @@ class TunedPool:
         self._apply_built_in_compiled = jit_padded(self._apply_built_in)
 
     def apply(
-        self,
-        images: Tensor,
-        seed: Tensor,
-        selected: Tensor,
-        operation: Tensor,
-        targets: Targets = NO_TARGETS,
+        self, images: Tensor, seed: Tensor, selected: Tensor, operation: Tensor, targets: Targets
     ) -> Augmented:
         """Apply the magnitudes `operation`, which must be 0 for samples that are not `selected`."""
         for index, pool in enumerate(self.extra_pools, len(NAMES)):

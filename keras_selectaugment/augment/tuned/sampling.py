@@ -3,14 +3,13 @@
 Magnitudes are float32 `(B, operations)`, from 0 to 1. A magnitude of 0 skips the operation.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.policies.ranges import RAND_AUGMENT_OPERATIONS, WARPS
-from keras_selectaugment.backend.kernels import take
+from keras_selectaugment.augment.policies.tables import RAND_AUGMENT_OPERATIONS, WARPS
 from keras_selectaugment.rng import Tensor, sample_uniform_pair
 
 TUNABLE = (*RAND_AUGMENT_OPERATIONS, "erase")
@@ -25,21 +24,24 @@ CLASS_BUCKETS = 1024  # tables by class are indexed by the class index modulo th
 
 
 class Settings(NamedTuple):
-    """The parameters of each operation."""
-
     strength: Tensor  # (operations,): the maximum magnitude, from 0 to 1
     rate: Tensor  # (operations,): the probability that a sample gets the operation
     spared: Tensor  # bool (CLASS_BUCKETS, operations): the classes that are excluded from it
 
 
+def build_settings(settings: Mapping[str, Mapping], names: Sequence[str]) -> Settings:
+    """Convert `Tuned.settings` to arrays with an entry for each of `names`."""
+    strength, rate = np.zeros((2, len(names)), "float32")
+    spared = np.zeros((CLASS_BUCKETS, len(names)), bool)
+    for name, setting in settings.items():
+        index = names.index(name)
+        strength[index], rate[index] = setting["strength"], setting["rate"]
+        spared[[class_index % CLASS_BUCKETS for class_index in setting["spared"]], index] = True
+    return Settings(strength, rate, spared)
+
+
 def build_name_mask(names: Collection[str], chosen_names: Collection[str]) -> np.ndarray:
-    """Return a bool mask of the `names` that are in `chosen_names`."""
     return np.array([name in chosen_names for name in names])
-
-
-def compute_exclusion_mask(excluded_classes: Tensor, classes: Tensor) -> Tensor:
-    """Return bool `(B, operations)`: whether any of a sample's `(B, n)` classes is excluded."""
-    return ops.any(take(excluded_classes, classes % CLASS_BUCKETS), axis=1)
 
 
 def sample_magnitudes(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from keras_selectaugment.augment.policies.ranges import RANGES
+from keras_selectaugment.augment.policies.tables import RANGES
 from keras_selectaugment.augment.tuned import sampling
 from keras_selectaugment.text import format_count
 

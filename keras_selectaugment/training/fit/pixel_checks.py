@@ -8,8 +8,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.adapters.chains import Chain, Stage, describe_layer
-from keras_selectaugment.augment.adapters.dry_run import is_user_defined
+from keras_selectaugment.augment.adapters.chains import (
+    Chain,
+    Stage,
+    describe_layer,
+    is_user_defined,
+)
 from keras_selectaugment.augment.adapters.pool import LayerAdapter
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange

@@ -8,6 +8,7 @@ from keras import layers, ops
 from scipy import ndimage
 
 from keras_selectaugment.augment.adapters.function import Function, get_custom_objects
+from keras_selectaugment.augment.targets import Targets
 from keras_selectaugment.backend import kernels
 
 IMAGES = build_noise(6, 12, 12, 3)
@@ -87,7 +88,9 @@ def test_function_that_creates_nan_only_for_some_batches_is_named_in_the_step():
         return 255 * images / ops.max(images, axis=(1, 2, 3), keepdims=True)
 
     pool = build_pool(divide_by_maximum, IMAGES)
-    step = kernels.jit(lambda x: pool.apply(x, SEED, ops.ones(6, "bool"), 0).images, xla=False)
+    step = kernels.jit(
+        lambda x: pool.apply(x, SEED, ops.ones(6, "bool"), 0, Targets()).images, xla=False
+    )
     assert np.isfinite(to_numpy(step(IMAGES))).all()
     with pytest.raises(Exception, match=r"divide_by_maximum.* returned NaN"):
         assert np.isfinite(to_numpy(step(0 * IMAGES))).all()

@@ -190,9 +190,9 @@ def test_uncompiled_operations_equal_pillow_on_any_image(image):
     factor = ops.convert_to_tensor([1.7])
     results = {
         "equalize": color.equalize(batch),
-        "color": color.adjust_saturation(batch, factor),
-        "contrast": color.adjust_contrast(batch, factor),
-        "sharpness": color.adjust_sharpness(batch, factor),
+        "color": color.enhance("color", batch, factor),
+        "contrast": color.enhance("contrast", batch, factor),
+        "sharpness": color.enhance("sharpness", batch, factor),
     }
     for name, result in results.items():
         assert np.abs(

@@ -9,8 +9,7 @@ import pytest
 from keras import ops
 
 from keras_selectaugment.augment import OPERATIONS, AutoAugment, load_policy, save_policy
-from keras_selectaugment.augment.policies.ranges import RANGES, build_amount_table
-from keras_selectaugment.augment.policies.tables import read_policy
+from keras_selectaugment.augment.policies.tables import RANGES, build_amount_table, read_policy
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/policies"
 
