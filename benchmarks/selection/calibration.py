@@ -13,6 +13,7 @@ from scenarios import CALIBRATION, FLIPS, SCENARIOS
 from scipy.special import softmax
 from tables import print_table, read_results
 
+from keras_selectaugment.augment.targets import Targets
 from keras_selectaugment.augment.tuned.sampling import CONTINUOUS_OPERATIONS, NAMES
 
 # By the first word of a scenario's name.
@@ -25,7 +26,7 @@ def compute_confidences(model, images, labels, magnitudes):
     pool, outputs = model._session.step.pool, []
     for start in range(0, len(images), BATCH_SIZE):
         batch = slice(start, start + BATCH_SIZE)
-        arguments = np.int32([0, start]), np.ones(BATCH_SIZE, bool), magnitudes[batch]
+        arguments = np.int32([0, start]), np.ones(BATCH_SIZE, bool), magnitudes[batch], Targets()
         outputs.append(model.predict_on_batch(pool.apply(np.float32(images[batch]), *arguments)[0]))
     probabilities = softmax(np.concatenate(outputs), axis=1)
     return probabilities[np.arange(len(labels)), labels] - 1 / probabilities.shape[1]

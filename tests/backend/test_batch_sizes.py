@@ -69,7 +69,7 @@ def test_padding_changes_no_sample_and_is_no_mixing_partner():
 
     def apply(function, count, seed):
         operation = np.int32(np.arange(count) % 3 == 0)
-        return function(images[:count], seed, np.ones(count, bool), operation)[:3]
+        return function(images[:count], seed, np.ones(count, bool), operation, Targets())[:3]
 
     apply(pool.apply, 24, SEED)
     for seed in (SEED, SEED + 1):
