@@ -18,7 +18,7 @@ from keras_selectaugment.storage import h5_file, model_file
 from keras_selectaugment.storage.stored_model import StoredModel
 from keras_selectaugment.tasks.base import MixedTargets, Task, build_metric_inputs
 from keras_selectaugment.tasks.classification import Classification
-from keras_selectaugment.tasks.mixed_loss import compute_mixed_loss
+from keras_selectaugment.tasks.losses import compute_mixed_loss
 from keras_selectaugment.trainers import StepContext, Trainer
 from keras_selectaugment.trainers.proxy import ClassifierProxy
 from keras_selectaugment.training import reporting
@@ -223,7 +223,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         x = step.layout.pack_inputs(read(step.layout.get_images(x), "float32"), x)
         data = keras.tree.map_structure(read, x), keras.tree.map_structure(read, y), None
         classify = step.build_classify(self.build_inference_function(read))
-        batch, state = step.prepare_batch(run.read_state(), data, read(run.progress), classify)
+        batch, state = step.prepare_batch(run.read_state(), data, read(run.progress), classify, 0)
         choice, _ = step.select(state, batch)
         augmented, _ = step.augment(batch, choice)
         _, targets, _ = step.build_keras_data(batch, augmented)

@@ -16,7 +16,7 @@ import numpy as np
 
 from keras_selectaugment import rng
 from keras_selectaugment.backend import private
-from keras_selectaugment.backend.kernels import TENSORFLOW, is_on_cpu, jit
+from keras_selectaugment.backend.kernels import TENSORFLOW, is_on_cpu, jit, map_tensors
 from keras_selectaugment.rng import Tensor
 
 if TENSORFLOW:
@@ -27,10 +27,6 @@ _MAX_STATIC_PADDING = 8  # a static batch size this many times smaller gets its 
 
 def _compiles_separately() -> bool:
     return TENSORFLOW and is_on_cpu() and not private.is_inside_xla()
-
-
-def _map_tensors(fn: Callable[..., Any], *structures: Any) -> Any:
-    return keras.tree.map_structure(lambda *x: None if x[0] is None else fn(*x), *structures)
 
 
 def jit_static(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +67,7 @@ def _compile_in_background(function: Any, batch_size: int) -> None:
             call(*arguments)
 
     with tf.init_scope():
-        arguments = _map_tensors(build_zeros, function.structured_input_signature[0])
+        arguments = map_tensors(build_zeros, function.structured_input_signature[0])
         call = jit(function, xla=False).get_concrete_function(*arguments)  # type: ignore[attr-defined]
     threading.Thread(target=call_ignoring_errors).start()
 
@@ -93,9 +89,9 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
             rng.padded_sample_count.reset(token)
 
     def call_padded(images: Tensor, seed: Tensor, *per_sample: Any) -> Any:
-        batch = _map_tensors(tf.convert_to_tensor, (images, *per_sample))
+        batch = map_tensors(tf.convert_to_tensor, (images, *per_sample))
         # One trace, with a dynamic batch size, serves every capacity.
-        specs = _map_tensors(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
+        specs = map_tensors(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
         scalar, pair = tf.TensorSpec((), "int32"), tf.TensorSpec((2,), "int32")
         function = private.trace_with_stable_names(call_with_count, scalar, pair, *specs)
         count, size = tf.shape(images)[0], images.shape[0]
@@ -115,8 +111,8 @@ def jit_padded(fn: Callable[..., Any]) -> Callable[..., Any]:
             has_batch_axis = traced.shape[:1].as_list() == [None]
             return tf.ensure_shape(x[:count], (size, *x.shape[1:])) if has_batch_axis else x
 
-        result = function(count, seed, *_map_tensors(pad, batch))
-        return _map_tensors(remove_padding, result, function.structured_outputs)
+        result = function(count, seed, *map_tensors(pad, batch))
+        return map_tensors(remove_padding, result, function.structured_outputs)
 
     # TensorFlow would compile an eager call again. Inside a graph it shares `fit`'s program.
     call_padded_in_graph = jit(call_padded, xla=False)

@@ -13,8 +13,6 @@ import keras
 
 
 class LayerCall(NamedTuple):
-    """One recorded call of a layer."""
-
     layer: keras.Layer
     inputs: Any  # the first argument
     outputs: Any

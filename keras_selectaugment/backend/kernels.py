@@ -24,15 +24,15 @@ elif JAX:
 
     _RESPECTS_BARRIERS = Version(jax.__version__) >= Version("0.12")
 
-
-def _is_tensorflow_symbol(value: Any) -> bool:
-    tensorflow = sys.modules.get("tensorflow")
-    return tensorflow is not None and tensorflow.is_symbolic_tensor(value)
+# Maps over nested tensors, and leaves None as it is.
+map_tensors = functools.partial(keras.tree.map_structure, none_is_leaf=False)
 
 
 def is_traced(value: Any) -> bool:
     """Return whether `value` is a symbolic tensor of a function that is being traced."""
-    return _is_tensorflow_symbol(value) or (JAX and isinstance(value, jax.core.Tracer))
+    if (tensorflow := sys.modules.get("tensorflow")) and tensorflow.is_symbolic_tensor(value):
+        return True
+    return JAX and isinstance(value, jax.core.Tracer)
 
 
 def jit(fn: Callable[..., Any], xla: bool = True) -> Callable[..., Any]:
@@ -106,9 +106,7 @@ def take_per_sample(tables: Tensor, indices: Tensor) -> Tensor:
         offsets = ops.arange(batch_size, dtype="int32") * length
         offsets = ops.reshape(offsets, (-1,) + (1,) * (len(indices.shape) - 1))
         return take(ops.reshape(tables, (-1, *element_shape)), offsets + indices)
-    return (
-        tf.gather(tables, indices, batch_dims=1) if TENSORFLOW else jax.vmap(take)(tables, indices)
-    )
+    return jax.vmap(take)(tables, indices) if JAX else tf.gather(tables, indices, batch_dims=1)
 
 
 def set_sample(batch: Tensor, index: Tensor, sample: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ resuming and replicating the state is the same for every selector. A selector th
 held-out samples also has a `Monitor`: see `monitoring.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -36,12 +36,15 @@ class Choice(NamedTuple):
 class Observation(NamedTuple):
     """What a selector observes of one batch."""
 
+    state: State
+    seed: Tensor  # each component gets its own
     progress: TrainingProgress
     classes: Tensor  # int32 (batch, n): `Task.get_class_indices`
     valid_mask: Tensor  # float32 (batch,): 0.0 for samples that the loss ignores
     # From an inference pass over the clean batch, if the selector has `probes_each_batch`:
     features: Tensor = None  # (batch, FEATURE_WIDTH)
     clean: SampleScores | None = None
+    augmented: SampleScores | None = None  # in `learn`: a pass with every sample augmented
 
     @property
     def batch_size(self) -> Tensor:
@@ -49,30 +52,17 @@ class Observation(NamedTuple):
         return ops.shape(self.valid_mask)[0]
 
 
-class RewardScores(NamedTuple):
-    """The scores of every sample in inference mode, clean and augmented."""
-
-    clean: SampleScores
-    augmented: SampleScores
-
-
 class Component:
-    """One level of a selector."""
+    """One level of a selector. `act` and `learn` return updates to the state."""
 
     def build_state(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
-        """Return the initial state of this component."""
         return {}
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        """Return `choice` with the decision of this component, and updates to `state`."""
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        """Return `choice` with the decision of this component."""
         return choice, {}
 
-    def learn(
-        self, state: State, observation: Observation, choice: Choice, probe: RewardScores
-    ) -> State:
-        """Return updates to `state`."""
+    def learn(self, observation: Observation, choice: Choice) -> State:
         return {}
 
 
@@ -80,9 +70,7 @@ class Selector:
     """Decides which samples of a batch to augment. Subclasses declare what they need."""
 
     name: ClassVar[str]
-    probes_each_batch: ClassVar[bool] = (
-        False  # needs `Observation.clean` and a `RewardScores` each step
-    )
+    probes_each_batch: ClassVar[bool] = False  # needs the scores in `Observation` at each step
     uses_held_out_data: ClassVar[bool] = False  # needs validation or held-out training samples
     tunes_operations: ClassVar[bool] = False  # controls the operations of a `Tuned` layer
     augments: bool = True
@@ -91,7 +79,7 @@ class Selector:
     def __init__(self, **config: Any) -> None:
         self._config = config
 
-    def build_components(self, actions: ActionSpace) -> Sequence[Component]:
+    def build_components(self, actions: ActionSpace) -> list[Component]:
         """Return the components, in the order in which they act."""
         raise NotImplementedError
 
@@ -118,30 +106,22 @@ class Selector:
         return f"{type(self).__name__}({arguments})"
 
 
-def make_choice(
-    components: Sequence[Component], state: State, observation: Observation, seed: Tensor
-) -> tuple[Choice, State]:
-    """Let each component act in turn. Return the choice, and updates to `state`."""
-    choice = Choice()
-    updates: State = {}
+def make_choice(components: list[Component], observation: Observation) -> tuple[Choice, State]:
+    """Let each component act in turn. Return the choice, and updates to the state."""
+    choice, updates = Choice(), dict[str, Tensor]()
     for index, component in enumerate(components):
-        choice, component_updates = component.act(state, observation, choice, rng.fold(seed, index))
+        seed = rng.fold(observation.seed, index)
+        choice, component_updates = component.act(observation._replace(seed=seed), choice)
         updates |= component_updates
-    return choice, discard_non_finite(state, updates)
+    return choice, discard_non_finite(observation.state, updates)
 
 
-def compute_updates(
-    components: Sequence[Component],
-    state: State,
-    observation: Observation,
-    choice: Choice,
-    probe: RewardScores,
-) -> State:
-    """Let each component learn from the same `state`. Return updates to it."""
+def compute_updates(components: list[Component], observation: Observation, choice: Choice) -> State:
+    """Let each component learn from the same state. Return updates to it."""
     updates: State = {}
     for component in components:
-        updates |= component.learn(state, observation, choice, probe)
-    return discard_non_finite(state, updates)
+        updates |= component.learn(observation, choice)
+    return discard_non_finite(observation.state, updates)
 
 
 def discard_non_finite(state: State, updates: State) -> State:

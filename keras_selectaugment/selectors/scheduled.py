@@ -1,6 +1,6 @@
 """Selectors that learn nothing: the paper's baselines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 
 import keras
@@ -8,15 +8,8 @@ from keras import ops
 
 from keras_selectaugment import rng
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.protocol import (
-    ActionSpace,
-    Choice,
-    Component,
-    Observation,
-    Selector,
-    State,
-    build_top_mask,
-)
+from keras_selectaugment.selectors import protocol
+from keras_selectaugment.selectors.protocol import Choice, Component, Observation, Selector, State
 
 _DENOMINATOR = 10_000
 
@@ -27,32 +20,25 @@ class ScheduledRatio(Component):
     def __init__(self, numerator: Callable[[Tensor], Tensor], denominator: int) -> None:
         self.numerator, self.denominator = numerator, denominator
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        ratio = ops.stack(
-            [self.numerator(observation.progress.completed_fraction), float(self.denominator)]
-        )
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        numerator = self.numerator(observation.progress.completed_fraction)
+        ratio = ops.stack([numerator, float(self.denominator)])
         return choice._replace(ratio=ops.cast(ops.round(ratio), "int32")), {}
 
 
 class RandomSamples(Component):
     """A child that selects random samples, at the ratio that the parent chose."""
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        scores = rng.uniform(seed, (observation.batch_size,))
-        return choice._replace(selected=build_top_mask(scores, choice.ratio)), {}
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        scores = rng.uniform(observation.seed, (observation.batch_size,))
+        return choice._replace(selected=protocol.build_top_mask(scores, choice.ratio)), {}
 
 
 class BernoulliSamples(Component):
     """Samples one probability from U(0, 1), then selects each sample with that probability."""
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        uniform = rng.uniform(seed, (observation.batch_size + 1,))
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        uniform = rng.uniform(observation.seed, (observation.batch_size + 1,))
         return choice._replace(selected=uniform[1:] < uniform[0]), {}
 
 
@@ -62,12 +48,9 @@ class RandomOperation(Component):
     def __init__(self, member_count: int) -> None:
         self.member_count = member_count
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        members = ops.cast(
-            rng.uniform(seed, (observation.batch_size,)) * self.member_count, "int32"
-        )
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        uniforms = rng.uniform(observation.seed, (observation.batch_size,))
+        members = rng.to_index(uniforms, self.member_count)
         return choice._replace(operation=ops.minimum(members, self.member_count - 1)), {}
 
 
@@ -77,9 +60,6 @@ class Fixed(Selector):
 
     Args:
         ratio: The fraction of each batch to augment, from 0 to 1.
-
-    Example:
-        >>> model = ksa.SelectAugment(network, "cutmix", ksa.selectors.Fixed(0.5))
     """
 
     name = "fixed"
@@ -90,7 +70,7 @@ class Fixed(Selector):
         super().__init__(ratio=float(ratio))
         self.ratio, self.augments = float(ratio), ratio > 0
 
-    def build_components(self, actions: ActionSpace) -> Sequence[Component]:
+    def build_components(self, actions: protocol.ActionSpace) -> list[Component]:
         exact = Fraction(self.ratio).limit_denominator(_DENOMINATOR)  # 0.7 is 7/10, not 0.699...
         parent = ScheduledRatio(lambda _: float(exact.numerator), exact.denominator)
         return [parent, RandomSamples(), RandomOperation(len(actions.names))]
@@ -102,7 +82,7 @@ class Linear(Selector):
 
     name = "linear"
 
-    def build_components(self, actions: ActionSpace) -> Sequence[Component]:
+    def build_components(self, actions: protocol.ActionSpace) -> list[Component]:
         parent = ScheduledRatio(lambda progress: progress * _DENOMINATOR, _DENOMINATOR)
         return [parent, RandomSamples(), RandomOperation(len(actions.names))]
 
@@ -113,5 +93,5 @@ class Random(Selector):
 
     name = "random"
 
-    def build_components(self, actions: ActionSpace) -> Sequence[Component]:
+    def build_components(self, actions: protocol.ActionSpace) -> list[Component]:
         return [BernoulliSamples(), RandomOperation(len(actions.names))]

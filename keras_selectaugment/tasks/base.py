@@ -2,16 +2,18 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-import keras
 import numpy as np
 from keras import ops
 
 from keras_selectaugment.augment.base import Augmented, labels_kept
+from keras_selectaugment.backend.kernels import map_tensors
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.tasks.losses import LossKind, get_loss_name, is_builtin_loss
 from keras_selectaugment.tasks.movers import Mover
+
+# What a loss returns: one value per sample, their mean, their sum, or another batch statistic.
+type LossKind = Literal["per_sample", "mean", "sum", "batch"]
 
 
 class MixedTargets(NamedTuple):
@@ -24,20 +26,30 @@ class MixedTargets(NamedTuple):
     # replica, and the weight of this replica's loss.
     local_sample_count: Tensor = None
     replica_weight: Tensor = None
+    sample_weight: Any = None  # moved with the images, and not mixed
     clean_outputs: Any = None  # of the unaugmented batch, in a probe of a task that needs them
 
 
 class OutputSample(NamedTuple):
     """What `fit` shows of one output of the network."""
 
-    loss: Any  # as passed to `compile`
+    loss: Any  # this output's entry of what was passed to `compile`
     y: np.ndarray  # for any number of samples
     outputs: Tensor  # for the first few of them
     image_size: tuple[int, ...]  # the height and the width
 
     @property
     def loss_name(self) -> str:
-        return get_loss_name(self.loss)
+        """The lower-case name of the loss's function or class."""
+        loss = getattr(self.loss, "func", self.loss)
+        name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+        return name.lower()
+
+    @property
+    def has_builtin_loss(self) -> bool:
+        """Whether the loss is one of Keras's, which all return one value per sample."""
+        fn = getattr(self.loss, "fn", None) or getattr(self.loss, "func", self.loss)
+        return fn is None or isinstance(fn, str) or fn.__module__.startswith("keras.")
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -51,6 +63,11 @@ class OutputSample(NamedTuple):
     def has_image_size(self) -> bool:
         """Whether the targets and the outputs have a value for each pixel, with channels last."""
         return self.y.shape[1:3] == self.output_shape[:2] == self.image_size and self.y.ndim <= 4
+
+    def count_columns(self, class_axis: int) -> list[int]:
+        """Return the size of `class_axis` in the outputs and the targets, or 1 if they lack it."""
+        shapes = tuple(self.outputs.shape), self.y.shape
+        return [int(shape[class_axis]) if len(shape) > class_axis else 1 for shape in shapes]
 
     def describe_shapes(self) -> str:
         return f"a target of shape {self.y.shape[1:]} and an output of shape {self.output_shape}"
@@ -102,7 +119,7 @@ class Task(abc.ABC):
 
     def resolve(self, sample: OutputSample) -> Self:
         """Return the task for this output, or raise `ValueError` if it does not fit."""
-        return dataclasses.replace(self, has_custom_loss=not is_builtin_loss(sample.loss))
+        return dataclasses.replace(self, has_custom_loss=not sample.has_builtin_loss)
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -116,36 +133,34 @@ class Task(abc.ABC):
         return cls(**config)
 
     @property
-    @abc.abstractmethod
     def class_count(self) -> int:
         """The number of distinct values in `ClassScores.classes`."""
+        return 1
 
     @property
     def class_heads(self) -> np.ndarray:
         """For each class index, the index of the network output that it belongs to."""
         return np.zeros(self.class_count, "int32")
 
-    @abc.abstractmethod
-    def check_targets(self, y: Any) -> None:
+    def check_targets(self, y: Any) -> None:  # noqa: B027 (by default, any value is valid)
         """Raise `ValueError` if a value in the NumPy targets `y` is invalid."""
 
-    @abc.abstractmethod
     def get_class_indices(self, y: Any) -> Tensor:
         """Return int32 `(batch, n)`: each sample's classes, padded with one that it has."""
+        classes = ops.arange(self.class_count, dtype="int32")
+        return ops.broadcast_to(classes, (ops.shape(y)[0], self.class_count))
 
     @abc.abstractmethod
-    def compute_class_scores(
-        self, targets: MixedTargets, outputs: Any, sample_weight: Any = None
-    ) -> ClassScores:
+    def compute_class_scores(self, targets: MixedTargets, outputs: Any) -> ClassScores:
         """Score `outputs` by the classes of each sample's unmixed target."""
 
     @abc.abstractmethod
     def compute_sample_scores(self, targets: MixedTargets, outputs: Any) -> SampleScores:
         """Score `outputs` with one value for each sample."""
 
-    @abc.abstractmethod
     def mix_targets(self, targets: MixedTargets) -> Any:
-        """Return the weighted mean of each sample's targets, as float32."""
+        """Return the weighted mean of each sample's targets, if the task has one, as float32."""
+        return targets.y
 
     def compute_valid_mask(self, y: Any, sample_weight: Any) -> Tensor:
         """Return float32 `(batch,)`: 0.0 for a sample that the loss ignores, otherwise 1.0."""
@@ -183,21 +198,9 @@ class UnmixableTask(Task):
     def resolve(self, sample: OutputSample) -> Self:
         return dataclasses.replace(super().resolve(sample), loss_kind="batch", can_mix=False)
 
-    @property
-    def class_count(self) -> int:
-        return 1
-
-    def check_targets(self, y: Any) -> None:
-        """Any value is valid."""
-
-    def get_class_indices(self, y: Tensor) -> Tensor:
-        return ops.zeros((ops.shape(y)[0], 1), "int32")
-
-    def build_scores(
-        self, targets: MixedTargets, sample_weight: Any, *fields: Tensor
-    ) -> ClassScores:
+    def build_scores(self, targets: MixedTargets, *fields: Tensor) -> ClassScores:
         """Return the scores with this `weight`, `value` and `chance`, each `(batch,)` or scalar."""
-        valid_mask = self.compute_valid_mask(targets.y, sample_weight)
+        valid_mask = self.compute_valid_mask(targets.y, targets.sample_weight)
         weight, value, chance = (ops.add(0 * valid_mask, field)[:, None] for field in fields)
         classes = self.get_class_indices(targets.y)
         return ClassScores(classes, weight * valid_mask[:, None], value, chance, value)
@@ -219,10 +222,7 @@ class UnmixableTask(Task):
 
 
 def gather_samples(structure: Any, indices: Tensor) -> Any:
-    """Return the samples at `indices` of every tensor in `structure`. None stays None."""
-    return keras.tree.map_structure(
-        lambda tensor: None if tensor is None else ops.take(tensor, indices, axis=0), structure
-    )
+    return map_tensors(lambda tensor: ops.take(tensor, indices, axis=0), structure)
 
 
 def blend_samples(tensor: Tensor, sources: Tensor, shares: Tensor) -> Tensor:
@@ -242,9 +242,6 @@ def build_metric_inputs(targets: MixedTargets, outputs: Any, sample_weight: Any)
         largest = ops.argmax(targets.shares, axis=1)[:, None]
         source = ops.take_along_axis(targets.sources, largest, axis=1)[:, 0]
         y, sample_weight = gather_samples((y, sample_weight), source)
-    if targets.local_sample_count is None:
+    if (count := targets.local_sample_count) is None:
         return y, outputs, sample_weight
-    return keras.tree.map_structure(
-        lambda tensor: None if tensor is None else tensor[: targets.local_sample_count],
-        (y, outputs, sample_weight),
-    )
+    return map_tensors(lambda tensor: tensor[:count], (y, outputs, sample_weight))

@@ -12,22 +12,15 @@ from keras_selectaugment.augment.base import register
 from keras_selectaugment.backend import private
 from keras_selectaugment.backend.kernels import TENSORFLOW
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.tasks import losses
-from keras_selectaugment.tasks.base import (
-    ClassScores,
-    MixedTargets,
-    OutputSample,
-    SampleScores,
-    Task,
-    blend_samples,
-)
+from keras_selectaugment.tasks import base, losses
+from keras_selectaugment.tasks.base import ClassScores, MixedTargets, OutputSample, SampleScores
 
 # Keras clips probabilities at 1e-7. The same bound on logits makes the two encodings agree.
 MIN_LOG_PROBABILITY = -16.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LabelTask(Task):
+class LabelTask(base.Task):
     """Class labels, for each image or for each pixel."""
 
     output_count: int = 1
@@ -44,15 +37,34 @@ class LabelTask(Task):
         if self.has_custom_loss:
             return
         if self.is_sparse:
-            is_invalid = (y % 1 != 0) | (y < 0) | (y >= self.output_count)
-            expected = (
-                f"integers from 0 to {self.output_count - 1}, for {self.output_count} outputs"
-            )
+            count = self.output_count
+            is_invalid = (y % 1 != 0) | (y < 0) | (y >= count)
+            expected = f"integers from 0 to {count - 1}, for {count} outputs"
         else:
             is_invalid, expected = ~((y >= 0) & (y <= 1 + 1e-3)), "values from 0 to 1"
         invalid = y[is_invalid]
         if (invalid := invalid[invalid != self.ignore_class]).size:
             raise ValueError(f"The label {invalid[0]:g} is out of range. Expected {expected}.")
+
+    def compute_log_probabilities(self, outputs: Tensor) -> Tensor:
+        """Return the log-probabilities that Keras's cross-entropy trains on, along the last axis.
+
+        If `is_independent` is True, each output gets a new last axis: present, and absent.
+        """
+        logits = probabilities = outputs = ops.cast(outputs, "float32")
+        if self.is_independent:
+            logits = ops.stack([outputs, ops.zeros_like(outputs)], axis=-1)
+            probabilities = ops.stack([outputs, 1 - outputs], axis=-1)
+            if self.from_logits:
+                return ops.log_softmax(logits)
+        log_probabilities = ops.log(ops.maximum(probabilities, 1e-30))
+        is_bounded = (ops.min(probabilities) >= 0) & (ops.max(probabilities) <= 1.001)
+        if not (self.is_independent or self.from_logits):
+            # A sigmoid head: TensorFlow's loss reads its input, and JAX's normalizes its output.
+            log_absent = ops.log(ops.maximum(1 - outputs, 1e-7)) if TENSORFLOW else 0.0
+            logits = ops.where(is_bounded, log_probabilities - log_absent, logits)
+        is_normalized = ops.max(ops.abs(ops.sum(probabilities, axis=-1) - 1)) < 0.02
+        return ops.where(is_bounded & is_normalized, log_probabilities, ops.log_softmax(logits))
 
 
 @register
@@ -97,25 +109,23 @@ class Classification(LabelTask):
         return ops.cast(is_valid, "float32") * super().compute_valid_mask(y, sample_weight)
 
     def mix_targets(self, targets: MixedTargets) -> Tensor:
-        return blend_samples(self.encode_labels(targets.y), targets.sources, targets.shares)
+        return base.blend_samples(self.encode_labels(targets.y), targets.sources, targets.shares)
 
-    def compute_class_scores(
-        self, targets: MixedTargets, outputs: Tensor, sample_weight: Tensor = None
-    ) -> ClassScores:
+    def compute_class_scores(self, targets: MixedTargets, outputs: Tensor) -> ClassScores:
         """The value is the probability of the label.
 
         In multi-label data it is averaged with the mean probability that the absent labels are
         absent, so that the chance level is 0.5 however rare the label is. A sample without
         labels is a negative example of every class, and divides its weight among them.
         """
-        labels, log_probabilities = self._compute_log_probabilities(targets, outputs)
+        labels, log_probabilities = self._split_problems(targets, outputs)
         top_class = ops.argmax(log_probabilities, axis=-1)
         value, is_correct = (
             self._compute_agreement(labels, prediction)
             for prediction in (ops.exp(log_probabilities), ops.one_hot(top_class, labels.shape[-1]))
         )
         classes = self.get_class_indices(targets.y)
-        weight = self.compute_valid_mask(targets.y, sample_weight)[:, None]
+        weight = self.compute_valid_mask(targets.y, targets.sample_weight)[:, None]
         if self.is_multi_label:
             is_present = inputs.get_class_presence(self.encode_labels(targets.y))
             has_label = ops.any(is_present, axis=1, keepdims=True)
@@ -139,7 +149,7 @@ class Classification(LabelTask):
         return ops.where(absent_count > 0, (value + specificity) / 2, value)
 
     def compute_sample_scores(self, targets: MixedTargets, outputs: Tensor) -> SampleScores:
-        labels, log_probabilities = self._compute_log_probabilities(targets, outputs)
+        labels, log_probabilities = self._split_problems(targets, outputs)
         probabilities = ops.exp(log_probabilities)
         loss = -ops.sum(labels * ops.maximum(log_probabilities, MIN_LOG_PROBABILITY), axis=-1)
         probability = ops.sum(labels * probabilities, axis=-1)
@@ -157,52 +167,26 @@ class Classification(LabelTask):
             )
         return super().blend_targets(targets)
 
-    def _compute_log_probabilities(
-        self, targets: MixedTargets, outputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _split_problems(self, targets: MixedTargets, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mixed labels and the log-probabilities, as `(batch, problems, classes)`."""
-        labels = self.mix_targets(targets)
-        outputs = ops.reshape(outputs, (-1, self.output_count))
-        log_probabilities = compute_log_probabilities(
-            outputs, self.is_independent, self.from_logits
-        )
+        labels, outputs = self.mix_targets(targets), ops.reshape(outputs, (-1, self.output_count))
+        log_probabilities = self.compute_log_probabilities(outputs)
         if self.is_independent:
             return ops.stack([labels, 1 - labels], axis=-1), log_probabilities
         return labels[:, None], log_probabilities[:, None]
 
 
-def compute_log_probabilities(outputs: Tensor, is_independent: bool, from_logits: bool) -> Tensor:
-    """Return the log-probabilities that Keras's cross-entropy trains on, along the last axis.
-
-    If `is_independent` is True, each output gets a new last axis: present, and absent.
-    """
-    logits = probabilities = outputs = ops.cast(outputs, "float32")
-    if is_independent:
-        logits = ops.stack([outputs, ops.zeros_like(outputs)], axis=-1)
-        probabilities = ops.stack([outputs, 1 - outputs], axis=-1)
-        if from_logits:
-            return ops.log_softmax(logits)
-    log_probabilities = ops.log(ops.maximum(probabilities, 1e-30))
-    is_bounded = (ops.min(probabilities) >= 0) & (ops.max(probabilities) <= 1.001)
-    if not (is_independent or from_logits):
-        # A sigmoid head: TensorFlow's loss reads its input, and JAX's normalizes its output.
-        log_absent = ops.log(ops.maximum(1 - outputs, 1e-7)) if TENSORFLOW else 0.0
-        logits = ops.where(is_bounded, log_probabilities - log_absent, logits)
-    is_normalized = ops.max(ops.abs(ops.sum(probabilities, axis=-1) - 1)) < 0.02
-    return ops.where(is_bounded & is_normalized, log_probabilities, ops.log_softmax(logits))
-
-
 def infer_encoding(sample: OutputSample, class_axis: int) -> dict[str, Any]:
     """Return the fields of a `LabelTask`."""
     (loss, y, outputs, _), name = sample, sample.loss_name
-    output_count, column_count = count_columns(sample, class_axis)
+    output_count, column_count = sample.count_columns(class_axis)
     is_sparse = column_count == 1 and output_count > 1
     if column_count != output_count and not is_sparse:
         raise ValueError(
             f"The labels have {column_count} columns and the classifier has {output_count} "
             "outputs. Pass class indices or one column per output."
         )
-    is_categorical = "categorical" in name and losses.is_builtin_loss(loss)
+    is_categorical = "categorical" in name and sample.has_builtin_loss
     if is_categorical and output_count > 1 and is_sparse != ("sparse" in name):
         encoding, prefix = ("class indices", "sparse_") if is_sparse else ("one-hot", "")
         raise ValueError(
@@ -226,9 +210,3 @@ def infer_encoding(sample: OutputSample, class_axis: int) -> dict[str, Any]:
         "from_logits": from_logits and private.get_cached_logits(outputs) is None,
         "ignore_class": -1 if is_signed else losses.get_loss_setting(loss, "ignore_class"),
     }
-
-
-def count_columns(sample: OutputSample, class_axis: int) -> list[int]:
-    """Return the size of `class_axis` in the outputs and in the targets, or 1 if they lack it."""
-    shapes = tuple(sample.outputs.shape), sample.y.shape
-    return [int(shape[class_axis]) if len(shape) > class_axis else 1 for shape in shapes]

@@ -30,9 +30,7 @@ class Embedding(UnmixableTask):
     def describe(self) -> str:
         return "an embedding (under task=ksa.tasks.Embedding(), augmentation starts at once)"
 
-    def compute_class_scores(
-        self, targets: MixedTargets, outputs: Tensor, sample_weight: Tensor = None
-    ) -> ClassScores:
+    def compute_class_scores(self, targets: MixedTargets, outputs: Tensor) -> ClassScores:
         clean = outputs if targets.clean_outputs is None else targets.clean_outputs
         outputs, clean = ops.cast(outputs, "float32"), ops.cast(clean, "float32")
         distances, clean_distances = (
@@ -50,4 +48,4 @@ class Embedding(UnmixableTask):
         value = ops.divide_no_nan(ops.sum(is_positive * ranks**_NEGATIVE_COUNT, 1), positive_count)
         weight = ops.sign(positive_count * negative_count)
         chance = np.float32(1 / (_NEGATIVE_COUNT + 1))
-        return self.build_scores(targets, sample_weight, weight, value, chance)
+        return self.build_scores(targets, weight, value, chance)

@@ -13,7 +13,7 @@ from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.tasks import losses
 from keras_selectaugment.tasks.base import OutputSample, Task
 from keras_selectaugment.tasks.boxes import DETECTOR_MESSAGE
-from keras_selectaugment.tasks.classification import Classification, LabelTask, count_columns
+from keras_selectaugment.tasks.classification import Classification, LabelTask
 from keras_selectaugment.tasks.dense_regression import DenseRegression
 from keras_selectaugment.tasks.embedding import Embedding
 from keras_selectaugment.tasks.multi_head import Head, MultiHead, get_head_entry
@@ -43,11 +43,7 @@ def check_declaration(task: Any) -> Declaration:
 
 
 def infer_task(
-    model: keras.Model,
-    y: Any,
-    outputs: Any,
-    image_size: tuple[int, ...],
-    declared: Declaration = None,
+    model: keras.Model, y: Any, outputs: Any, image_size: tuple, declared: Declaration = None
 ) -> Task:
     """Return the task, or raise `ValueError` if `y` does not fit `outputs` or the loss.
 
@@ -66,7 +62,9 @@ def infer_task(
             get_head_entry(structure, name, position) for structure in (loss, y, outputs, declared)
         )
         if isinstance(head_y, np.ndarray) and (head_loss is not None or loss is None):
-            sample = OutputSample(head_loss, head_y, head_outputs, image_size)
+            sample = OutputSample(
+                keras.tree.flatten(head_loss)[0], head_y, head_outputs, image_size
+            )
             heads.append(Head(name, position, _resolve_task(sample, head_task)))
     if unmatched := keys & _COORDINATE_KEYS - {head.name for head in heads}:
         raise ValueError(f"The targets {sorted(unmatched)} match no output. {DETECTOR_MESSAGE}")
@@ -129,7 +127,7 @@ def _resolve_task(sample: OutputSample, declared: Task | None) -> Task:
 
 def _guess_task(sample: OutputSample) -> Task:
     """Under one of Keras's losses, labels that do not fit are an error, which `resolve` raises."""
-    y, shape, is_builtin = sample.y, sample.output_shape, losses.is_builtin_loss(sample.loss)
+    y, shape, is_builtin = sample.y, sample.output_shape, sample.has_builtin_loss
     if sample.has_image_size:
         return _guess_pixel_task(sample)
     is_regression = sample.has_equal_sizes and _is_regression(sample.loss_name, y)
@@ -148,14 +146,13 @@ def _guess_task(sample: OutputSample) -> Task:
 def _guess_pixel_task(sample: OutputSample) -> Task:
     y, name = sample.y, sample.loss_name
     if not re.search(_REGRESSION_LOSS, name):
-        if sample.loss is not None and losses.is_builtin_loss(sample.loss):
+        if sample.loss is not None and sample.has_builtin_loss:
             return Segmentation()
         if not sample.has_equal_sizes:
             return Segmentation() if _are_labels(sample, class_axis=3) else Unknown()
         other_values = y[(y != 0) & (y != 1)]
-        if not other_values.size or (
-            re.search(_CLASSIFICATION_LOSS, name) and _are_labels(sample, 3)
-        ):
+        is_classification = re.search(_CLASSIFICATION_LOSS, name) and _are_labels(sample, 3)
+        if is_classification or not other_values.size:
             return Segmentation()
         if other_values[0] in _VOID_LABELS and np.ptp(other_values) == 0 and (y == 1).any():
             return Segmentation(ignore_class=int(other_values[0]))
@@ -164,7 +161,7 @@ def _guess_pixel_task(sample: OutputSample) -> Task:
 
 def _are_labels(sample: OutputSample, class_axis: int) -> bool:
     """Return whether the targets are weights, or indices with at most one value out of range."""
-    y, (output_count, column_count) = sample.y, count_columns(sample, class_axis)
+    y, (output_count, column_count) = sample.y, sample.count_columns(class_axis)
     if column_count == output_count:
         return bool(y.min() >= 0 and y.max() <= 1 + 1e-3)
     is_out_of_range = (y < 0) | (y >= output_count)

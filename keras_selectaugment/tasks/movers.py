@@ -37,9 +37,8 @@ class Mover:
     def move_pixels(self, values: Tensor) -> Tensor:
         """Move `(B, H, W)` or `(B, H, W, K)` values of any dtype."""
         has_channels = len(values.shape) == 4
-        moved = self.move(
-            "masks", ops.cast(values if has_channels else values[..., None], "float32")
-        )
+        masks = values if has_channels else values[..., None]
+        moved = self.move("masks", ops.cast(masks, "float32"))
         return ops.cast(moved if has_channels else moved[..., 0], values.dtype)
 
     def build_targets(self) -> Targets:

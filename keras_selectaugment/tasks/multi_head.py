@@ -1,6 +1,7 @@
 """A network whose outputs or targets are a list or a dict. Each head has a task of its own."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,10 @@ class Head(NamedTuple):
 
 def get_head_entry(structure: Any, name: str, index: int) -> Any:
     """Return one head's entry of targets, losses or sample weights, as Keras matches them."""
+    if isinstance(structure, MixedTargets):
+        fields = "y", "sample_weight", "clean_outputs"
+        parts = {field: get_head_entry(getattr(structure, field), name, index) for field in fields}
+        return structure._replace(**parts)
     if not keras.tree.is_nested(structure):
         return structure
     if isinstance(structure, dict):
@@ -48,7 +53,8 @@ class MultiHead(Task):
     @property
     def class_heads(self) -> np.ndarray:
         parts = [head.task.class_heads for head in self.heads]
-        return np.concatenate(_add_offsets(parts, [part.max() + 1 for part in parts]))
+        offsets = np.cumsum([0, *(part.max() + 1 for part in parts[:-1])]).tolist()
+        return np.concatenate(list(map(operator.add, parts, offsets)))
 
     def check_targets(self, y: Any) -> None:
         for task, head_y in self._split(y):
@@ -61,32 +67,23 @@ class MultiHead(Task):
         masks = [task.compute_valid_mask(*parts) for task, *parts in self._split(y, sample_weight)]
         return ops.max(ops.stack(masks), axis=0)
 
-    def compute_class_scores(
-        self, targets: MixedTargets, outputs: Any, sample_weight: Any = None
-    ) -> ClassScores:
-        scores = [
-            task.compute_class_scores(targets._replace(y=y, clean_outputs=clean), *parts)
-            for task, y, clean, *parts in self._split(
-                targets.y, targets.clean_outputs, outputs, sample_weight
-            )
-        ]
+    def compute_class_scores(self, targets: MixedTargets, outputs: Any) -> ClassScores:
+        scores = [task.compute_class_scores(*args) for task, *args in self._split(targets, outputs)]
         classes, *other_fields = zip(*scores, strict=True)
         columns = (ops.concatenate(list(field), axis=1) for field in other_fields)
         return ClassScores(self._join_classes(classes), *columns)
 
     def compute_sample_scores(self, targets: MixedTargets, outputs: Any) -> SampleScores:
-        scores = [
-            task.compute_sample_scores(targets._replace(y=y), head_outputs)
-            for task, y, head_outputs in self._split(targets.y, outputs)
-        ]
+        heads = self._split(targets, outputs)
+        scores = [task.compute_sample_scores(*args) for task, *args in heads]
         return SampleScores(*(sum(field) / len(scores) for field in zip(*scores, strict=True)))
 
     def mix_targets(self, targets: MixedTargets) -> Any:
-        mixed = [task.mix_targets(targets._replace(y=y)) for task, y in self._split(targets.y)]
+        mixed = [task.mix_targets(part) for task, part in self._split(targets)]
         return _replace_entries(targets.y, self.heads, mixed)
 
     def blend_targets(self, targets: MixedTargets) -> Any:
-        blended = [task.blend_targets(targets._replace(y=y)) for task, y in self._split(targets.y)]
+        blended = [task.blend_targets(part) for task, part in self._split(targets)]
         return _replace_entries(targets.y, self.heads, blended)
 
     def move_targets(self, y: Any, sample_weight: Any, mover: Mover) -> tuple[Any, Any]:
@@ -107,15 +104,11 @@ class MultiHead(Task):
     def _split(self, *structures: Any) -> Iterator[tuple]:
         """Yield each head's task, followed by its entry of each of `structures`."""
         for head in self.heads:
-            yield head.task, *(_get_entry(structure, head) for structure in structures)
+            yield head.task, *(get_head_entry(s, head.name, head.position) for s in structures)
 
     def _join_classes(self, classes: Sequence[Tensor]) -> Tensor:
-        counts = [head.task.class_count for head in self.heads]
-        return ops.concatenate(_add_offsets(classes, counts), axis=1)
-
-
-def _get_entry(structure: Any, head: Head) -> Any:
-    return get_head_entry(structure, head.name, head.position)
+        offsets = np.cumsum([0, *(head.task.class_count for head in self.heads[:-1])]).tolist()
+        return ops.concatenate(list(map(operator.add, classes, offsets)), axis=1)
 
 
 def _replace_entries(structure: Any, heads: Sequence[Head], values: Sequence[Any]) -> Any:
@@ -127,7 +120,3 @@ def _replace_entries(structure: Any, heads: Sequence[Head], values: Sequence[Any
     entries = dict(enumerate(keras.tree.flatten(structure)))
     entries |= {head.position: value for head, value in pairs if head.position in entries}
     return keras.tree.pack_sequence_as(structure, list(entries.values()))
-
-
-def _add_offsets(indices: Sequence[Any], counts: Sequence[int]) -> list[Any]:
-    return [part + int(sum(counts[:position])) for position, part in enumerate(indices)]

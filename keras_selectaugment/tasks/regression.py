@@ -8,14 +8,8 @@ from keras import ops
 
 from keras_selectaugment.augment.base import register
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.tasks.base import (
-    ClassScores,
-    MixedTargets,
-    OutputSample,
-    SampleScores,
-    Task,
-    blend_samples,
-)
+from keras_selectaugment.tasks import base
+from keras_selectaugment.tasks.base import ClassScores, MixedTargets, OutputSample, SampleScores
 
 # The score is `exp(-error / tolerance)`, averaged over these tolerances in standard deviations of
 # the target. It is close to linear in `log(error)`, so doubling the error costs an accurate network
@@ -27,7 +21,7 @@ _MAX_STATISTICS_SIZE = 2**22  # the number of target values that the statistics 
 
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Regression(Task):
+class Regression(base.Task):
     """One or several numbers for each image, which do not move with it.
 
     The default selector uses an operation only after it has measured that the numbers survive it.
@@ -42,26 +36,20 @@ class Regression(Task):
     def resolve(self, sample: OutputSample) -> Self:
         if not sample.has_equal_sizes:
             raise sample.build_shape_error(type(self).__name__, "of one size")
+        task = dataclasses.replace(super().resolve(sample), output_count=sample.y[0].size)
         # The harm of mixing is not measured, and an image that is half of each has no target.
-        task = dataclasses.replace(
-            super().resolve(sample),
-            output_count=sample.y[0].size,
-            can_mix=False,
-            needs_evidence=True,
-        )
+        task = dataclasses.replace(task, can_mix=False, needs_evidence=True)
         return task.compute_statistics(sample.y)
 
     def compute_statistics(self, y: np.ndarray) -> Self:
-        """Return the task with the statistics of the targets `y`."""
         y = y[: max(_MAX_STATISTICS_SIZE // y[0].size, 16)].astype("float32")
         columns = np.ma.masked_invalid(y.reshape(len(y), -1))
         std = self._pool_deviations(columns.std(axis=0).filled(0))
         task = dataclasses.replace(self, std=np.where(std > 0, std, 1).astype("float32"))
         mean = np.broadcast_to(columns.mean(axis=0).filled(0), columns.shape).astype("float32")
         errors, weight = task._compute_errors(*map(ops.convert_to_tensor, (y, mean)))
-        chance = ops.divide_no_nan(
-            ops.sum(compute_error_score(errors) * weight, 0), ops.sum(weight, 0)
-        )
+        total = ops.sum(compute_error_score(errors) * weight, 0)
+        chance = ops.divide_no_nan(total, ops.sum(weight, 0))
         return dataclasses.replace(task, chance=ops.convert_to_numpy(chance))
 
     def describe(self) -> str:
@@ -86,19 +74,13 @@ class Regression(Task):
                 f"The target of sample {index} is NaN or infinite. Keras's losses do not mask it."
             )
 
-    def get_class_indices(self, y: Tensor) -> Tensor:
-        classes = ops.arange(self.class_count, dtype="int32")
-        return ops.broadcast_to(classes, (ops.shape(y)[0], self.class_count))
-
     def mix_targets(self, targets: MixedTargets) -> Tensor:
-        return blend_samples(_to_columns(targets.y), targets.sources, targets.shares)
+        return base.blend_samples(_to_columns(targets.y), targets.sources, targets.shares)
 
-    def compute_class_scores(
-        self, targets: MixedTargets, outputs: Tensor, sample_weight: Tensor = None
-    ) -> ClassScores:
+    def compute_class_scores(self, targets: MixedTargets, outputs: Tensor) -> ClassScores:
         errors, weight = self._compute_errors(self.mix_targets(targets), outputs)
         value = compute_error_score(errors)
-        weight = weight * self.compute_valid_mask(targets.y, sample_weight)[:, None]
+        weight = weight * self.compute_valid_mask(targets.y, targets.sample_weight)[:, None]
         chance = ops.multiply(ops.ones_like(value), self.chance)
         return ClassScores(self.get_class_indices(targets.y), weight, value, chance, value)
 

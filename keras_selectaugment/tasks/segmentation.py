@@ -9,18 +9,8 @@ from keras import ops
 from keras_selectaugment.augment.base import register
 from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.tasks.base import (
-    ClassScores,
-    MixedTargets,
-    OutputSample,
-    SampleScores,
-)
-from keras_selectaugment.tasks.classification import (
-    MIN_LOG_PROBABILITY,
-    LabelTask,
-    compute_log_probabilities,
-    infer_encoding,
-)
+from keras_selectaugment.tasks.base import ClassScores, MixedTargets, OutputSample, SampleScores
+from keras_selectaugment.tasks.classification import MIN_LOG_PROBABILITY, LabelTask, infer_encoding
 
 
 @register
@@ -55,23 +45,18 @@ class Segmentation(LabelTask):
             text += " with soft masks (pass task=ksa.tasks.Segmentation() or DenseRegression())"
         return text
 
-    def mix_targets(self, targets: MixedTargets) -> Tensor:
-        return targets.y
-
     def get_class_indices(self, y: Tensor) -> Tensor:
         areas = ops.sum(self._encode_masks(y), axis=(1, 2))
         largest = ops.cast(ops.argmax(areas, axis=1), "int32")[:, None]
         return ops.where(areas > 0, ops.arange(self.class_count, dtype="int32"), largest)
 
-    def compute_class_scores(
-        self, targets: MixedTargets, outputs: Tensor, sample_weight: Tensor = None
-    ) -> ClassScores:
+    def compute_class_scores(self, targets: MixedTargets, outputs: Tensor) -> ClassScores:
         """The value is the soft Dice coefficient of each class in the image, however small.
 
         Predicting a class's area fraction at every pixel scores that fraction, the chance level.
         """
         labels, probabilities = self._encode_masks(targets.y), self._compute_probabilities(outputs)
-        pixel_mask = self._compute_pixel_mask(targets.y, labels, sample_weight)
+        pixel_mask = self._compute_pixel_mask(targets.y, labels, targets.sample_weight)
         labels = labels * pixel_mask
         areas = ops.sum(labels, axis=(1, 2))
 
@@ -100,12 +85,8 @@ class Segmentation(LabelTask):
             margin = correct - ops.max((1 - labels) * probabilities, axis=-1, keepdims=True)
         loss = -ops.maximum(ops.log(correct), MIN_LOG_PROBABILITY)
         coverage = ops.mean(pixel_mask, axis=(1, 2, 3))
-        return SampleScores(
-            *(
-                ops.divide_no_nan(ops.mean(score * pixel_mask, axis=(1, 2, 3)), coverage)
-                for score in (loss, correct, margin)
-            )
-        )
+        means = (ops.mean(score * pixel_mask, axis=(1, 2, 3)) for score in (loss, correct, margin))
+        return SampleScores(*(ops.divide_no_nan(mean, coverage) for mean in means))
 
     def _encode_masks(self, y: Tensor) -> Tensor:
         """Return float32 `(batch, H, W, class_count)`. An ignored pixel is all zeros."""
@@ -121,10 +102,7 @@ class Segmentation(LabelTask):
         return ops.any(_to_channels(y) != self.ignore_class, axis=-1, keepdims=True)
 
     def _compute_probabilities(self, outputs: Tensor) -> Tensor:
-        log_probabilities = compute_log_probabilities(
-            _to_channels(outputs), self.is_independent, self.from_logits
-        )
-        probabilities = ops.exp(log_probabilities)
+        probabilities = ops.exp(self.compute_log_probabilities(_to_channels(outputs)))
         return self._add_background(probabilities[..., 0]) if self.is_independent else probabilities
 
     def _add_background(self, channels: Tensor) -> Tensor:
@@ -137,15 +115,11 @@ class Segmentation(LabelTask):
         is_valid = label_sums >= 0 if self.is_independent else label_sums > 0
         if self.ignore_class is not None:
             is_valid = is_valid & self._is_labeled(y)
-        if _is_per_pixel(sample_weight):
-            is_valid = is_valid & (_to_channels(sample_weight) > 0)
-        elif sample_weight is not None:
-            is_valid = is_valid & (ops.reshape(sample_weight, (-1, 1, 1, 1)) > 0)
+        if sample_weight is not None:
+            is_per_pixel = len(sample_weight.shape) >= 3
+            weights = sample_weight if is_per_pixel else ops.reshape(sample_weight, (-1, 1, 1))
+            is_valid = is_valid & (_to_channels(weights) > 0)
         return ops.cast(is_valid, "float32")
-
-
-def _is_per_pixel(sample_weight: Tensor) -> bool:
-    return sample_weight is not None and len(sample_weight.shape) >= 3
 
 
 def _to_channels(tensor: Tensor) -> Tensor:

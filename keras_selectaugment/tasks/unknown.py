@@ -46,9 +46,7 @@ class Unknown(UnmixableTask):
             "task=ksa.tasks.Keypoints() or Boxes(format))"
         )
 
-    def compute_class_scores(
-        self, targets: MixedTargets, outputs: Tensor, sample_weight: Tensor = None
-    ) -> ClassScores:
+    def compute_class_scores(self, targets: MixedTargets, outputs: Tensor) -> ClassScores:
         losses, mismatched = (
             self._compute_losses(y, outputs) for y in (targets.y, ops.roll(targets.y, 1, axis=0))
         )
@@ -59,7 +57,7 @@ class Unknown(UnmixableTask):
         )
         # The ratio of two losses has no meaning if one is negative, as a log-likelihood may be.
         weight = ops.cast((ops.min(losses) >= 0) & (scale > 0), "float32")
-        return self.build_scores(targets, sample_weight, weight, value, ops.mean(chance))
+        return self.build_scores(targets, weight, value, ops.mean(chance))
 
     def _compute_losses(self, y: Tensor, outputs: Tensor) -> Tensor:
         """Evaluate the loss on two copies of each sample, so that a `squeeze` keeps that axis."""

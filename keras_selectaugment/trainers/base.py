@@ -13,7 +13,7 @@ from keras_selectaugment.backend.private import KeepsStepLogs
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.tasks.base import MixedTargets
-from keras_selectaugment.tasks.mixed_loss import blend_batch
+from keras_selectaugment.tasks.losses import blend_batch
 from keras_selectaugment.training.batch_spec import has_custom_step
 from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.preprocessing import Preprocessing

@@ -25,18 +25,14 @@ from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import protocol
 from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.selectors.progress import TrainingProgress
-from keras_selectaugment.selectors.protocol import (
-    Choice,
-    Classify,
-    Observation,
-    RewardScores,
-    State,
-)
+from keras_selectaugment.selectors.protocol import Choice, Classify, Observation, State
 from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, gather_samples
 from keras_selectaugment.tasks.movers import Mover, Reader
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.batch_spec import BatchSpec
 from keras_selectaugment.training.preprocessing import Prepared
+
+type AnyPool = Pool | TunedPool
 
 _ROUNDING_TOLERANCE = 1e-4  # relative; a smaller change of a pixel is float32 rounding
 
@@ -60,11 +56,7 @@ class Batch(NamedTuple):
     # The classifier's outputs and features for `clean`, if the selector probes each batch.
     outputs: Any = None
     features: Tensor = None
-    x: Any = None  # the inputs, including those that are not images
-
-    def drop_inputs(self) -> "Batch":
-        """Return the batch without what the selector's compiled functions do not need."""
-        return self._replace(x=None)
+    x: Any = None  # the inputs, which the selector's compiled functions do not get
 
 
 class Step:
@@ -96,12 +88,7 @@ class Step:
     # The stages, in order.
 
     def prepare_batch(
-        self,
-        state: State,
-        data: RawBatch,
-        progress: Tensor,
-        classify: Classify,
-        replica: Tensor = 0,
+        self, state: State, data: RawBatch, progress: Tensor, classify: Classify, replica: Tensor
     ) -> tuple[Batch, State]:
         """Apply the base augmentation, and classify the result if the selector needs that."""
         seeds = self._derive_seeds(progress, ops.convert_to_tensor(replica, "int32"))
@@ -110,26 +97,26 @@ class Step:
         clean = self.attach_targets(self.get_images(x), data)
         if self.base:
             first_member = ops.zeros_like(clean.sources[:, 0])
-            clean = self._apply(self.base, clean, seeds.base, first_member == 0, first_member)
+            choice = Choice(selected=first_member == 0, operation=first_member)
+            clean = self._apply(self.base, clean, seeds.base, choice)
         outputs = features = None
         if self.selector.probes_each_batch:
             outputs, features = classify(self._pack(self._preprocess_unselected(clean), x), True)
-        batch = Batch(
-            ops.cast(progress, "int32"), seeds, y, sample_weight, clean, outputs, features, x
-        )
+        progress = ops.cast(progress, "int32")
+        batch = Batch(progress, seeds, y, sample_weight, clean, outputs, features, x)
         return batch, state | updates
 
     def select(self, state: State, batch: Batch) -> tuple[Choice, State]:
-        choice, updates = self._compiled_choice(state, batch.drop_inputs())
+        choice, updates = self._compiled_choice(state, batch._replace(x=None))
         return choice, state | updates
 
     def augment(self, batch: Batch, choice: Choice) -> tuple[Augmented, Augmented]:
         """Return the batch to train on, and the one to probe, with every sample augmented."""
-        probes = self.selector.probes_each_batch
-        apply_mask = ops.ones_like(choice.selected) if probes else choice.selected
-        probed = self._apply(self.pool, batch.clean, batch.seeds.pool, apply_mask, choice.operation)
-        if not probes:
-            return probed, probed
+        if not self.selector.probes_each_batch:
+            augmented = self._apply(self.pool, batch.clean, batch.seeds.pool, choice)
+            return augmented, augmented
+        all_selected = choice._replace(selected=ops.ones_like(choice.selected))
+        probed = self._apply(self.pool, batch.clean, batch.seeds.pool, all_selected)
         unselected = self._preprocess_unselected(batch.clean)
         return self._merge_batches(choice.selected, probed, unselected), probed
 
@@ -139,31 +126,26 @@ class Step:
         if not self.selector.probes_each_batch:
             return state
         outputs, _ = classify(self._pack(probed, batch.x), False)
-        return state | self._compiled_updates(state, batch.drop_inputs(), choice, probed, outputs)
+        return state | self._compiled_updates(
+            state, batch._replace(x=None), choice, probed, outputs
+        )
 
-    def build_keras_data(
-        self, batch: Batch, augmented: Augmented
-    ) -> tuple[Prepared, MixedTargets, Any]:
-        """Return the argument of Keras's `train_step`."""
-        targets, sample_weight = self._build_targets(batch.y, batch.sample_weight, augmented)
-        return self._pack(augmented, batch.x), targets, sample_weight
+    def build_keras_data(self, batch: Batch, augmented: Augmented) -> tuple:
+        """Return the argument of Keras's `train_step`: `Prepared`, `MixedTargets` and weights."""
+        targets = self._build_targets(batch.y, batch.sample_weight, augmented)
+        return self._pack(augmented, batch.x), targets, targets.sample_weight
 
     # Between steps, for the selector's monitor.
 
     def score(
-        self,
-        classify: Classify,
-        data: RawBatch,
-        operation: Tensor,
-        apply_mask: Tensor,
-        seed: Tensor,
+        self, classify: Classify, data: RawBatch, choice: Choice, seed: Tensor
     ) -> tuple[ClassScores, Tensor]:
         """Score `data` without the base augmentation. Also return a mask of the changed images."""
         x, y, sample_weight = data
         clean = self.attach_targets(self.chains.base.at_inference(self.get_images(x)), data)
-        augmented = self._apply(self.pool, clean, seed, apply_mask, operation)
+        augmented = self._apply(self.pool, clean, seed, choice)
         outputs, _ = classify(self._pack(augmented, x), False)
-        targets, sample_weight = self._build_targets(y, sample_weight, augmented)
+        targets = self._build_targets(y, sample_weight, augmented)
         unselected = self._preprocess_unselected(clean)
         if self.task.needs_clean_outputs:
             targets = targets._replace(clean_outputs=classify(self._pack(unselected, x), False)[0])
@@ -172,7 +154,7 @@ class Step:
             ops.max(ops.abs(t), (1, 2, 3)) for t in (augmented.images - reference, reference)
         )
         is_changed = change > _ROUNDING_TOLERANCE * size
-        return self.task.compute_class_scores(targets, outputs, sample_weight), is_changed
+        return self.task.compute_class_scores(targets, outputs), is_changed
 
     def get_images(self, x: Any) -> Tensor:
         return self.layout.to_canonical(self.layout.get_images(x))
@@ -185,36 +167,22 @@ class Step:
             collector.move_pixels(tensor)
         return labels_kept(images, *collector.build_targets())
 
-    def _build_targets(
-        self, y: Any, sample_weight: Any, augmented: Augmented
-    ) -> tuple[MixedTargets, Any]:
+    def _build_targets(self, y: Any, sample_weight: Any, augmented: Augmented) -> MixedTargets:
         y, sample_weight = self.task.move_targets(y, sample_weight, Reader(augmented))
-        return self.task.build_targets(y, augmented), sample_weight
+        return self.task.build_targets(y, augmented)._replace(sample_weight=sample_weight)
 
-    def _apply(
-        self,
-        pool: Pool | TunedPool,
-        batch: Augmented,
-        seed: Tensor,
-        mask: Tensor,
-        operation: Tensor,
-    ) -> Augmented:
+    def _apply(self, pool: AnyPool, batch: Augmented, seed: Tensor, choice: Choice) -> Augmented:
         if batch.coordinates is not None:
-            mask, operation = self._keep_coordinates_inside(pool, batch, seed, mask, operation)
-        result = pool.apply(batch.images, seed, mask, operation, batch.targets)
+            choice = self._keep_coordinates_inside(pool, batch, seed, choice)
+        result = pool.apply(batch.images, seed, choice.selected, choice.operation, batch.targets)
         if not (pool.mixes_labels or self.task.can_mix):  # a layer adapter lists unused sources
             result = labels_kept(result.images, *result.targets)
         return compose_mixing(batch, result)
 
     def _keep_coordinates_inside(
-        self,
-        pool: Pool | TunedPool,
-        batch: Augmented,
-        seed: Tensor,
-        mask: Tensor,
-        operation: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """Return the sample mask and the operations without warps that would lose a target."""
+        self, pool: AnyPool, batch: Augmented, seed: Tensor, choice: Choice
+    ) -> Choice:
+        """Return `choice` without the warps that would lose a target."""
 
         def find_losses(batch: Augmented, seed: Tensor, mask: Tensor, operation: Tensor) -> Tensor:
             moved = pool.apply(batch.images, seed, mask, operation, batch.targets).coordinates
@@ -223,11 +191,12 @@ class Step:
 
         # XLA omits the images, which this trial does not need.
         trial = find_losses if pool.adapters else jit(find_losses)
-        loses_target = trial(batch, seed, mask, operation)
+        loses_target = trial(batch, seed, choice.selected, choice.operation)
         if not isinstance(pool, TunedPool):
-            return ops.logical_and(mask, ops.logical_not(loses_target)), operation
+            return choice._replace(selected=ops.logical_and(choice.selected, ~loses_target))
         is_warp = ~build_name_mask(self.actions.names, {*TUNABLE, *FLIPS} - {*WARPS})
-        return mask, ops.where(ops.logical_and(loses_target[:, None], is_warp), 0.0, operation)
+        is_dropped = ops.logical_and(loses_target[:, None], is_warp)
+        return choice._replace(operation=ops.where(is_dropped, 0.0, choice.operation))
 
     def _find_held_out(self, state: State, data: RawBatch) -> tuple[Tensor, State]:
         classes = self.task.get_class_indices(data[1])
@@ -238,11 +207,9 @@ class Step:
         ids, updates = self._find_held_out(state, data)
         return gather_samples(data, _compute_replacement_indices(ids < 0)), updates
 
-    def _compute_sample_scores(
-        self, batch: Batch, augmented: Augmented, outputs: Any
-    ) -> SampleScores:
-        targets, _ = self._build_targets(batch.y, batch.sample_weight, augmented)
-        return self.task.compute_sample_scores(targets, outputs)
+    def _compute_sample_scores(self, batch: Batch, scored: Augmented, outputs: Any) -> SampleScores:
+        targets = self._build_targets(batch.y, batch.sample_weight, scored)
+        return self.task.compute_sample_scores(targets._replace(sample_weight=None), outputs)
 
     def _preprocess_unselected(self, clean: Augmented) -> Augmented:
         """Return `clean` as the augmentation returns the samples that it does not augment."""
@@ -251,8 +218,10 @@ class Step:
     def _pack(self, augmented: Augmented, x: Any) -> Prepared:
         return Prepared(self.layout.pack_augmented(augmented, x))
 
-    def _build_observation(self, batch: Batch) -> Observation:
+    def _build_observation(self, state: State, batch: Batch) -> Observation:
         observation = Observation(
+            state,
+            batch.seeds.selector,
             TrainingProgress.from_vector(batch.progress),
             self.task.get_class_indices(batch.y),
             self.task.compute_valid_mask(batch.y, batch.sample_weight),
@@ -260,22 +229,18 @@ class Step:
         if batch.features is None:
             return observation
         pooling = _build_pooling_matrix(batch.features.shape[1], protocol.FEATURE_WIDTH)
-        return observation._replace(
-            features=ops.matmul(batch.features, pooling),
-            clean=self._compute_sample_scores(batch, batch.clean, batch.outputs),
-        )
+        clean = self._compute_sample_scores(batch, batch.clean, batch.outputs)
+        return observation._replace(features=ops.matmul(batch.features, pooling), clean=clean)
 
     def _make_choice(self, state: State, batch: Batch) -> tuple[Choice, State]:
-        observation = self._build_observation(batch)
-        return protocol.make_choice(self.components, state, observation, batch.seeds.selector)
+        return protocol.make_choice(self.components, self._build_observation(state, batch))
 
     def _compute_updates(
         self, state: State, batch: Batch, choice: Choice, probed: Augmented, outputs: Any
     ) -> State:
-        observation = self._build_observation(batch)
-        assert observation.clean is not None
-        probe = RewardScores(observation.clean, self._compute_sample_scores(batch, probed, outputs))
-        return protocol.compute_updates(self.components, state, observation, choice, probe)
+        augmented = self._compute_sample_scores(batch, probed, outputs)
+        observation = self._build_observation(state, batch)._replace(augmented=augmented)
+        return protocol.compute_updates(self.components, observation, choice)
 
 
 def _compute_replacement_indices(mask: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The default selector: overfitting determines how much to augment, and harm with what."""
 
 import math
-from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -43,9 +42,8 @@ class SettingsSampler(Component):
     def build_state(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         return self.rule.apply_prior(AdaptiveState.build_empty(len(self.rule.names))).to_dict()
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        state, seed = observation.state, observation.seed
         current, schedule = Settings.from_dict(state), Schedule.from_dict(state)
         classes = ops.cast(observation.classes, "float32")[:, :, None, None]
         is_listed = (classes == current.excluded_classes) & (classes >= 0)
@@ -84,7 +82,7 @@ class Adaptive(Selector):
     def build_rule(self, actions: ActionSpace) -> Rule:
         return build_rule(actions, self.config)
 
-    def build_components(self, actions: ActionSpace) -> Sequence[Component]:
+    def build_components(self, actions: ActionSpace) -> list[Component]:
         return [SettingsSampler(self.build_rule(actions))]
 
     def build_monitor(self, actions: ActionSpace, plan: FitPlan) -> Monitor:

@@ -12,21 +12,10 @@ from keras import ops
 
 from keras_selectaugment.augment.tuned.sampling import CLASS_BUCKETS
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.paper.perceptron import (
-    Perceptron,
-    compute_entropy,
-    sample_actions,
-    standardize,
-)
-from keras_selectaugment.selectors.protocol import (
-    FEATURE_WIDTH,
-    Choice,
-    Component,
-    Observation,
-    RewardScores,
-    State,
-    build_top_mask,
-)
+from keras_selectaugment.selectors import protocol
+from keras_selectaugment.selectors.paper import perceptron
+from keras_selectaugment.selectors.paper.perceptron import compute_entropy, sample_actions
+from keras_selectaugment.selectors.protocol import Choice, Component, Observation, State
 
 _TOP_CLASSES = 8
 
@@ -44,7 +33,7 @@ class Parent(Component):
     def build_state(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         return self.a2c.build_state(generator) | {"parent/mean_loss": np.zeros(2)}  # mean, count
 
-    def encode_observation(self, state: State, observation: Observation) -> Tensor:
+    def encode_observation(self, observation: Observation) -> Tensor:
         assert observation.clean is not None
         # The frequencies of the most common classes encode any labels in a fixed width.
         buckets = observation.classes[:, 0] % CLASS_BUCKETS
@@ -55,31 +44,30 @@ class Parent(Component):
             for values in (observation.clean.probability, observation.clean.margin)
             for statistic in (ops.mean, ops.std, ops.min, ops.max)
         ]
-        status = [observation.progress.completed_fraction, ops.log1p(state["parent/mean_loss"][0])]
+        mean_loss = observation.state["parent/mean_loss"][0]
+        status = [observation.progress.completed_fraction, ops.log1p(mean_loss)]
         return ops.concatenate([frequencies, ops.stack(status + response)])[None]
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        logits = self.a2c.actor(state, self.encode_observation(state, observation))
-        ratio = ops.stack([sample_actions(logits, seed)[0], self.intervals])
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        logits = self.a2c.actor(observation.state, self.encode_observation(observation))
+        ratio = ops.stack([sample_actions(logits, observation.seed)[0], self.intervals])
         return choice._replace(ratio=ratio), {"log/policy_entropy": compute_entropy(logits)}
 
-    def learn(
-        self, state: State, observation: Observation, choice: Choice, probe: RewardScores
-    ) -> State:
+    def learn(self, observation: Observation, choice: Choice) -> State:
         def evaluate_action(logits: Tensor) -> tuple[Tensor, Tensor]:
             actions = ops.arange(self.intervals + 1, dtype="int32")
             return ops.log_softmax(logits[0]), actions == choice.ratio[0]
 
-        inputs = self.encode_observation(state, observation)
-        reward = ops.mean(compute_sample_rewards(observation, choice, probe))
+        inputs = self.encode_observation(observation)
+        reward = ops.mean(compute_sample_rewards(observation, choice))
         updates = self.a2c.update(
-            state, observation, inputs, inputs, evaluate_action, reward, self.learning_rate
+            observation, inputs, inputs, evaluate_action, reward, self.learning_rate
         )
-        loss = ops.mean(ops.where(choice.selected, probe.augmented.loss, probe.clean.loss))
-        mean, count = state["parent/mean_loss"][0], state["parent/mean_loss"][1] + 1
-        return updates | {"parent/mean_loss": ops.stack([mean + (loss - mean) / count, count])}
+        assert observation.clean and observation.augmented
+        losses = ops.where(choice.selected, observation.augmented.loss, observation.clean.loss)
+        mean, count = ops.unstack(observation.state["parent/mean_loss"], 2)
+        mean = mean + (ops.mean(losses) - mean) / (count + 1)
+        return updates | {"parent/mean_loss": ops.stack([mean, count + 1])}
 
 
 # 2. The child policy: which samples?
@@ -90,19 +78,17 @@ class Child(Component):
 
     def __init__(self, learning_rate: float, name: str = "child", actions: int = 1) -> None:
         self.learning_rate = learning_rate
-        self.a2c = A2C(name, (FEATURE_WIDTH, 32), actions, weight_decay=5e-4)
+        self.a2c = A2C(name, (protocol.FEATURE_WIDTH, 32), actions, weight_decay=5e-4)
 
     def build_state(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         return self.a2c.build_state(generator)
 
-    def compute_logits(self, state: State, observation: Observation) -> Tensor:
-        return self.a2c.actor(state, standardize(observation.features))
+    def compute_logits(self, observation: Observation) -> Tensor:
+        return self.a2c.actor(observation.state, perceptron.standardize(observation.features))
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        scores = self.compute_logits(state, observation)[:, 0]
-        return choice._replace(selected=build_top_mask(scores, choice.ratio)), {}
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        scores = self.compute_logits(observation)[:, 0]
+        return choice._replace(selected=protocol.build_top_mask(scores, choice.ratio)), {}
 
     def evaluate_action(self, logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
         """Return log-probabilities, and a mask of those that belong to the action."""
@@ -112,27 +98,23 @@ class Child(Component):
         """Return the critic's input, and the reward that it is to predict."""
         return ops.mean(features, axis=0, keepdims=True), ops.mean(rewards)
 
-    def learn(
-        self, state: State, observation: Observation, choice: Choice, probe: RewardScores
-    ) -> State:
-        features = standardize(observation.features)
-        critic_inputs, reward = self.build_critic_example(
-            features, compute_sample_rewards(observation, choice, probe)
-        )
+    def learn(self, observation: Observation, choice: Choice) -> State:
+        features = perceptron.standardize(observation.features)
+        rewards = compute_sample_rewards(observation, choice)
+        critic_inputs, reward = self.build_critic_example(features, rewards)
         fraction = observation.progress.completed_fraction
         rate = self.learning_rate * (1 + ops.cos(math.pi * fraction)) / 2
         evaluate_action = functools.partial(self.evaluate_action, choice=choice)
-        return self.a2c.update(
-            state, observation, features, critic_inputs, evaluate_action, reward, rate
-        )
+        return self.a2c.update(observation, features, critic_inputs, evaluate_action, reward, rate)
 
 
 # 3. The reward, of both.
 
 
-def compute_sample_rewards(observation: Observation, choice: Choice, probe: RewardScores) -> Tensor:
+def compute_sample_rewards(observation: Observation, choice: Choice) -> Tensor:
     """Equation 3, per sample: `(l(clean) - l(selected)) + (l(augmented) - l(selected))`."""
-    clean, augmented = probe.clean.loss, probe.augmented.loss
+    assert observation.clean and observation.augmented
+    clean, augmented = observation.clean.loss, observation.augmented.loss
     selected = ops.where(choice.selected, augmented, clean)
     return (clean + augmented - 2 * selected) * observation.valid_mask
 
@@ -154,9 +136,8 @@ class A2C:
     """An actor and a critic of the same widths."""
 
     def __init__(self, name: str, widths: tuple, actions: int, weight_decay: float = 0.0) -> None:
-        self.actor = Perceptron(f"{name}_actor", *widths, actions)
-        self.critic = Perceptron(f"{name}_critic", *widths, 1)
-        self.weight_decay = weight_decay
+        self.actor = perceptron.Perceptron(f"{name}_actor", (*widths, actions), weight_decay)
+        self.critic = perceptron.Perceptron(f"{name}_critic", (*widths, 1), weight_decay)
 
     def build_state(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
         logs = {"log/reward": np.zeros(()), "log/policy_entropy": np.zeros(())}
@@ -164,7 +145,6 @@ class A2C:
 
     def update(
         self,
-        state: State,
         observation: Observation,
         actor_inputs: Tensor,
         critic_inputs: Tensor,
@@ -173,22 +153,14 @@ class A2C:
         learning_rate: Tensor,
     ) -> State:
         """Take an Adam step for the actor, and one for the critic."""
-        advantage = reward - self.critic(state, critic_inputs)[:, 0]
-        adam = learning_rate, self.weight_decay
-        return {
-            **self.actor.apply_adam(
-                state,
-                observation,
-                actor_inputs,
-                lambda out: compute_actor_loss(*evaluate_action(out), advantage),
-                *adam,
-            ),
-            **self.critic.apply_adam(
-                state,
-                observation,
-                critic_inputs,
-                lambda out: compute_critic_loss(reward, out[:, 0]),
-                *adam,
-            ),
-            "log/reward": ops.mean(reward),
-        }
+        advantage = reward - self.critic(observation.state, critic_inputs)[:, 0]
+
+        def evaluate_actor(logits: Tensor) -> Tensor:
+            return compute_actor_loss(*evaluate_action(logits), advantage)
+
+        def evaluate_critic(values: Tensor) -> Tensor:
+            return compute_critic_loss(reward, values[:, 0])
+
+        actor = self.actor.apply_adam(observation, actor_inputs, evaluate_actor, learning_rate)
+        critic = self.critic.apply_adam(observation, critic_inputs, evaluate_critic, learning_rate)
+        return actor | critic | {"log/reward": ops.mean(reward)}

@@ -19,8 +19,9 @@ from keras_selectaugment.selectors.protocol import Observation, State
 class Perceptron:
     """Dense layers of the given widths with ReLU between them."""
 
-    def __init__(self, name: str, *widths: int) -> None:
-        self.name = name
+    def __init__(self, name: str, widths: tuple[int, ...], weight_decay: float) -> None:
+        self.weight_decay = weight_decay
+        self.keys = [f"{name}/{key}" for key in ("weights", "moments", "updates")]
         self.shapes = list(itertools.pairwise(widths))
 
     def build_state(self, generator: np.random.Generator) -> dict[str, np.ndarray]:
@@ -30,15 +31,12 @@ class Perceptron:
             scale = (2 / inputs) ** 0.5 * (0.01 if index == len(self.shapes) else 1)
             layers += [generator.normal(0, scale, inputs * outputs), np.zeros(outputs)]
         weights = np.concatenate(layers)
-        return {
-            f"{self.name}/weights": weights,
-            f"{self.name}/moments": np.zeros((2, weights.size)),
-            f"{self.name}/updates": np.zeros(()),
-        }
+        moments, count = np.zeros((2, weights.size)), np.zeros(())
+        return dict(zip(self.keys, (weights, moments, count), strict=True))
 
     def __call__(self, state: State, x: Tensor) -> Tensor:
         """Map `(samples, widths[0])` to `(samples, widths[-1])`."""
-        return self._apply(state[f"{self.name}/weights"], x)
+        return self._apply(state[self.keys[0]], x)
 
     def _apply(self, weights: Tensor, x: Tensor) -> Tensor:
         start = 0
@@ -50,43 +48,25 @@ class Perceptron:
         return x
 
     def apply_adam(
-        self,
-        state: State,
-        observation: Observation,
-        x: Tensor,
-        loss: Callable[[Tensor], Tensor],
-        learning_rate: Tensor,
-        weight_decay: float = 0.0,
+        self, observation: Observation, x: Tensor, loss: Callable, learning_rate: Tensor
     ) -> State:
         """Return the state after one Adam step on `loss(self(x))`, with decay as L2."""
-        weights, moments, count = (
-            state[f"{self.name}/{key}"] for key in ("weights", "moments", "updates")
-        )
-        gradient = (
-            compute_gradient(lambda w: loss(self._apply(w, x)), weights) + weight_decay * weights
-        )
+        weights, moments, count = (observation.state[key] for key in self.keys)
+        gradient = compute_gradient(lambda w: loss(self._apply(w, x)), weights)
+        gradient = gradient + self.weight_decay * weights
         first = 0.9 * moments[0] + 0.1 * gradient
         second = 0.999 * moments[1] + 0.001 * gradient * gradient
         count = count + 1
         mean, square = first / (1 - 0.9**count), second / (1 - 0.999**count)
         step = (1 - observation.progress.frozen) * learning_rate * mean / (ops.sqrt(square) + 1e-8)
-        return {
-            f"{self.name}/weights": weights - step,
-            f"{self.name}/moments": ops.stack([first, second]),
-            f"{self.name}/updates": count,
-        }
+        updated = weights - step, ops.stack([first, second]), count
+        return dict(zip(self.keys, updated, strict=True))
 
 
 def sample_actions(logits: Tensor, seed: Tensor) -> Tensor:
     """Sample one int32 index from the softmax of each row of `logits` (the Gumbel-max trick)."""
     noise = -ops.log(-ops.log(rng.uniform(seed, ops.shape(logits))))
     return ops.cast(ops.argmax(logits + noise, axis=-1), "int32")
-
-
-def gather_actions(values: Tensor, index: Tensor) -> Tensor:
-    """Return `values[i, index[i]]` for each sample `i`."""
-    chosen = index[:, None] == ops.arange(values.shape[1], dtype="int32")
-    return ops.sum(ops.where(chosen, values, 0.0), axis=1)
 
 
 def standardize(x: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 """SelectAugment as published, and the paper's learned baselines."""
 
-from collections.abc import Sequence
-
 import keras
 
+from keras_selectaugment.augment.validation import check_integer
 from keras_selectaugment.selectors.paper import algorithm, variants
 from keras_selectaugment.selectors.protocol import ActionSpace, Component, Selector
 from keras_selectaugment.selectors.scheduled import RandomOperation, RandomSamples
@@ -31,10 +30,7 @@ class Paper(Selector):
         child_learning_rate: float = 1e-3,
         feature_layer: str | None = None,
     ) -> None:
-        if not isinstance(intervals, int) or intervals < 1:
-            raise ValueError(
-                f"`intervals` must be an integer of at least 1. Received: intervals={intervals!r}"
-            )
+        intervals = check_integer("intervals", intervals, 1)
         super().__init__(
             intervals=intervals,
             parent_learning_rate=parent_learning_rate,
@@ -48,7 +44,7 @@ class Paper(Selector):
     def build_sample_components(self) -> list[Component]:
         return [self.parent, algorithm.Child(self.child_learning_rate)]
 
-    def build_components(self, actions: ActionSpace) -> Sequence[Component]:
+    def build_components(self, actions: ActionSpace) -> list[Component]:
         member_count = len(actions.names)
         policy = variants.OperationPolicy(member_count, self.child_learning_rate)
         return [*self.build_sample_components(), policy if member_count > 1 else RandomOperation(1)]

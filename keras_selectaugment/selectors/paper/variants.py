@@ -4,11 +4,7 @@ from keras import ops
 
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.paper.algorithm import Child
-from keras_selectaugment.selectors.paper.perceptron import (
-    compute_entropy,
-    gather_actions,
-    sample_actions,
-)
+from keras_selectaugment.selectors.paper.perceptron import compute_entropy, sample_actions
 from keras_selectaugment.selectors.protocol import Choice, Observation, State
 
 
@@ -18,10 +14,8 @@ class OperationPolicy(Child):
     def __init__(self, member_count: int, learning_rate: float) -> None:
         super().__init__(learning_rate, "operation", member_count)
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        operation = sample_actions(self.compute_logits(state, observation), seed)
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        operation = sample_actions(self.compute_logits(observation), observation.seed)
         return choice._replace(operation=operation), {}
 
     def evaluate_action(self, logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
@@ -34,12 +28,10 @@ class JointSamples(Child):
     def __init__(self, learning_rate: float) -> None:
         super().__init__(learning_rate, "rows", 2)
 
-    def act(
-        self, state: State, observation: Observation, choice: Choice, seed: Tensor
-    ) -> tuple[Choice, State]:
-        logits = self.compute_logits(state, observation)
+    def act(self, observation: Observation, choice: Choice) -> tuple[Choice, State]:
+        logits = self.compute_logits(observation)
         logs = {"log/policy_entropy": compute_entropy(logits)}
-        return choice._replace(selected=sample_actions(logits, seed) == 1), logs
+        return choice._replace(selected=sample_actions(logits, observation.seed) == 1), logs
 
     def evaluate_action(self, logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
         actions = ops.cast(choice.selected, "int32")
@@ -51,3 +43,9 @@ class IndependentSamples(JointSamples):
 
     def build_critic_example(self, features: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor]:
         return features, rewards
+
+
+def gather_actions(values: Tensor, index: Tensor) -> Tensor:
+    """Return `values[i, index[i]]` for each sample `i`."""
+    chosen = index[:, None] == ops.arange(values.shape[1], dtype="int32")
+    return ops.sum(ops.where(chosen, values, 0.0), axis=1)

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import MAX_SCORED_BATCH_SIZE, RawBatch, Samples
-from keras_selectaugment.selectors.protocol import State
+from keras_selectaugment.selectors.protocol import Choice, State
 from keras_selectaugment.tasks.base import ClassScores
 from keras_selectaugment.training.fit.backend import Backend
 from keras_selectaugment.training.step import Step
@@ -43,7 +43,8 @@ class StepScorer:
             step, data = self._prepare(samples.take(indices[batch]).data)
             seed = generator.integers(0, 2**31, 2, "int32") if generator else np.zeros(2, "int32")
             score = self.backend.compile_score(step)
-            results.append(score(data, operations[batch], np.full(size, applies), seed))
+            choice = Choice(selected=np.full(size, applies), operation=operations[batch])
+            results.append(score(data, choice, seed))
 
         def concatenate(*parts: Tensor) -> np.ndarray:
             return np.concatenate(list(map(ops.convert_to_numpy, parts)))[: len(indices)]

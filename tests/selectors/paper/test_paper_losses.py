@@ -26,11 +26,10 @@ def tensor(values, dtype="float32"):
 
 def test_the_papers_reward():
     # l(clean) = 2, l(augmented) = 5, l(selected) = (2 + 2 + 3) / 3.
-    probe = protocol.RewardScores(
-        *(SampleScores(tensor(loss), 0, 0) for loss in ([1, 2, 3], [2, 5, 8]))
-    )
+    clean, augmented = (SampleScores(tensor(loss), 0, 0) for loss in ([1, 2, 3], [2, 5, 8]))
+    observation = SimpleNamespace(valid_mask=1.0, clean=clean, augmented=augmented)
     choice = protocol.Choice(selected=tensor([1, 0, 0], "bool"))
-    rewards = algorithm.compute_sample_rewards(SimpleNamespace(valid_mask=1.0), choice, probe)
+    rewards = algorithm.compute_sample_rewards(observation, choice)
     assert float(ops.mean(rewards)) == pytest.approx((2 - 7 / 3) + (5 - 7 / 3))
 
 
@@ -64,13 +63,13 @@ def test_one_update_of_the_parent_and_the_child():
     clean, augmented = (SampleScores(tensor(loss), zeros, zeros) for loss in ([1, 1], [2, 6]))
     classes, features = tensor([[0], [1]], "int32"), tensor(np.eye(2, 64))
     progress = TrainingProgress.from_vector(tensor([0, 4, 1, 2, 4, 0, 0]))  # halfway
-    observation = protocol.Observation(progress, classes, zeros + 1, features, clean)
+    observation = protocol.Observation(
+        state, None, progress, classes, zeros + 1, features, clean, augmented
+    )
     choice = protocol.Choice(tensor([1, 2], "int32"), tensor([1, 0], "bool"))
     after = {
         k: ops.convert_to_numpy(v)
-        for k, v in protocol.compute_updates(
-            components, state, observation, choice, protocol.RewardScores(clean, augmented)
-        ).items()
+        for k, v in protocol.compute_updates(components, observation, choice).items()
     }
 
     reward = (1 - 1.5) + (4 - 1.5)
