@@ -22,16 +22,14 @@ from keras_selectaugment.tasks.losses import compute_mixed_loss
 from keras_selectaugment.trainers import StepContext, Trainer
 from keras_selectaugment.trainers.proxy import ClassifierProxy
 from keras_selectaugment.training import reporting
-from keras_selectaugment.training.arguments import Arguments
-from keras_selectaugment.training.batch_spec import has_custom_step
-from keras_selectaugment.training.epoch_logs import EpochLogs
+from keras_selectaugment.training.arguments import Arguments, check_classifier, has_custom_step
 from keras_selectaugment.training.features import find_feature_source
 from keras_selectaugment.training.fit import inputs
-from keras_selectaugment.training.fit.checks import check_classifier
 from keras_selectaugment.training.fit.inspection import inspect_batches
 from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.layout import infer_layout, infer_layout_from_shapes
 from keras_selectaugment.training.preprocessing import Preprocessing
+from keras_selectaugment.training.run_variables import EpochLogs
 from keras_selectaugment.training.step_cache import StepCache
 
 
@@ -64,15 +62,6 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
             and current batch-normalization statistics. By default, only under the default selector.
         task: What the targets are: an object from `ksa.tasks`, or a dict of them by output name. By
             default it is inferred. Keypoints and boxes move with the image only if declared.
-
-    Example:
-
-    ```python
-    model = ksa.SelectAugment(network)
-    model.compile("adam", "sparse_categorical_crossentropy")
-    model.fit(x, y, epochs=30, validation_split=0.1)
-    print(model.report())
-    ```
     """
 
     def __init__(
@@ -91,19 +80,11 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         super().__init__(**{"dtype": classifier.dtype_policy, "autocast": False, **kwargs})
         self.classifier = classifier
         self._takes_training = copy_training_argument(classifier, self)
-        arguments = Arguments(
-            classifier,
-            augmentation,
-            selector,
-            base_augmentation,
-            value_range,
-            seed,
-            average_weights,
-            task,
+        self._arguments = arguments = Arguments(
+            classifier, augmentation, selector, base_augmentation, value_range, seed, task
         )
-        self._arguments = arguments
         self._preprocessing = Preprocessing(classifier, arguments)
-        self.selection = model_file.RunState(arguments, classifier, self.build_backend())
+        self.selection = model_file.RunState(arguments, average_weights, self.build_backend())
         self.epoch_logs = EpochLogs(self.selection.keys)
         self._session = FitSession(self, StepCache(arguments))
         if arguments.normalizations:
@@ -124,8 +105,8 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
 
         images = step.layout.get_images(context.data[0])
         assignments = run.finish_step(progress, stored, state)
-        assignments += self.epoch_logs.add_step(context.read, images, choice, state)
-        return context.run_train_step(step.build_keras_data(batch, augmented), assignments)
+        context.assign(assignments + self.epoch_logs.add_step(context.read, images, choice, state))
+        return context.run_train_step(step.build_keras_data(batch, augmented))
 
     @property
     def selector(self) -> Selector:
@@ -158,10 +139,8 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         training: bool = True,
     ) -> Tensor:
         if has_custom_step(self.classifier):
-            x = self._preprocessing(x)
-            return call_compute_loss(
-                self.classifier, x, y, y_pred, sample_weight, training=training
-            )
+            arguments = self._preprocessing(x), y, y_pred, sample_weight
+            return call_compute_loss(self.classifier, *arguments, training=training)
         if not isinstance(y, MixedTargets):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         if y.sources.shape[1] == 1 and y.replica_weight is None:
@@ -245,8 +224,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         """
         layout = infer_layout(self.classifier, x)
         self.build(layout.input_shape)
-        images = layout.get_images(x)
-        x = layout.pack_inputs(images, x)
+        images, x = layout.get_images(x), layout.select_inputs(x)
 
         def slice_inputs(start: int, count: int) -> Any:
             return keras.tree.map_structure(lambda array: array[start : start + count], x)

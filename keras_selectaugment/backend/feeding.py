@@ -3,21 +3,13 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_selectaugment.backend.kernels import TENSORFLOW
-
-
-class BatchSampler(Protocol):
-    """The sample indices of each batch of the current epoch."""
-
-    def __len__(self) -> int: ...
-
-    def get_batch_indices(self, batch_index: int) -> np.ndarray: ...
 
 
 def needs_static_batch_size() -> bool:
@@ -29,17 +21,17 @@ def needs_static_batch_size() -> bool:
     return bool(tf.config.list_logical_devices("TPU"))
 
 
-def build_batch_stream(arrays: tuple, sampler: BatchSampler, batch_size: int | None) -> Any:
-    """Return a stream of the batches of `arrays` that `sampler` lists when each epoch starts.
+def build_batch_stream(arrays: tuple, get_indices: Callable, steps: int, batch_size: Any) -> Any:
+    """Return a stream of the batches of `arrays` at `get_indices(step)`, read as an epoch starts.
 
     `batch_size` is None unless every batch has that size.
     """
     if not TENSORFLOW:
-        return _ArrayDataset(arrays, sampler)
+        return _ArrayDataset(arrays, get_indices, steps)
     import tensorflow as tf
 
     def list_epoch_indices() -> tuple[np.ndarray, np.ndarray]:
-        batches = [sampler.get_batch_indices(index) for index in range(len(sampler))]
+        batches = [get_indices(step) for step in range(steps)]
         offsets = np.cumsum([0, *map(len, batches)], dtype="int64")
         return np.concatenate(batches, dtype="int64"), offsets
 
@@ -52,20 +44,15 @@ def build_batch_stream(arrays: tuple, sampler: BatchSampler, batch_size: int | N
         indices = tf.ensure_shape(indices[offsets[step] : offsets[step + 1]], [batch_size])
         return tf.nest.map_structure(lambda tensor: tf.gather(tensor, indices), tensors)
 
-    steps = len(sampler)
     tensors = keras.tree.lists_to_tuples(keras.tree.map_structure(_downcast_array, arrays))
     with tf.device("CPU"):  # otherwise TensorFlow copies the whole data set to the GPU
         source = tf.data.Dataset.from_tensors(tensors).repeat()
-    parts = (
-        tf.data.Dataset.range(steps),
-        tf.data.Dataset.range(1).flat_map(repeat_epoch_indices),
-        source,
-    )
+    epoch_indices = tf.data.Dataset.range(1).flat_map(repeat_epoch_indices)
     options = tf.data.Options()
     options.experimental_optimization.apply_default_optimizations = False  # they copy the arrays
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    dataset = tf.data.Dataset.zip(parts).map(gather_batch)
-    dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps))
+    dataset = tf.data.Dataset.zip((tf.data.Dataset.range(steps), epoch_indices, source))
+    dataset = dataset.map(gather_batch).apply(tf.data.experimental.assert_cardinality(steps))
     return dataset.with_options(options).prefetch(tf.data.AUTOTUNE)
 
 
@@ -76,15 +63,15 @@ def _downcast_array(array: Any) -> Any:
 
 
 class _ArrayDataset(keras.utils.PyDataset):
-    def __init__(self, arrays: tuple, sampler: BatchSampler) -> None:
+    def __init__(self, arrays: tuple, get_indices: Callable, steps: int) -> None:
         super().__init__()
-        self.arrays, self.sampler = arrays, sampler
+        self.arrays, self.get_indices, self.steps = arrays, get_indices, steps
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return self.steps
 
     def __getitem__(self, index: int) -> tuple:
-        indices = self.sampler.get_batch_indices(index)
+        indices = self.get_indices(index)
         return keras.tree.map_structure(lambda array: array[indices], self.arrays)
 
 

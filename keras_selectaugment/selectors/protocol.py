@@ -2,8 +2,7 @@
 
 A selector is a list of components. Each one decides one thing, and may learn from a probe.
 Components are pure functions of a flat dictionary of tensors that the model owns, so saving,
-resuming and replicating the state is the same for every selector. A selector that learns from
-held-out samples also has a `Monitor`: see `monitoring.py`.
+resuming and replicating the state is the same for every selector.
 """
 
 from collections.abc import Callable
@@ -14,14 +13,49 @@ from keras import ops
 
 from keras_selectaugment import rng
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import ActionSpace, FitPlan, Monitor
-from keras_selectaugment.selectors.progress import TrainingProgress
 from keras_selectaugment.tasks.base import SampleScores
 
 type State = dict[str, Tensor]
 # The model in inference mode: (inputs, whether to extract features) -> (outputs, features).
 type Classify = Callable[[Any, bool], tuple[Any, Tensor]]
 FEATURE_WIDTH = 64
+
+
+class ActionSpace(NamedTuple):
+    """The operations that a selector chooses from."""
+
+    names: tuple[str, ...]  # of the members of the pool, or of the operations of a `Tuned` layer
+    is_tuned: bool = False  # a sample gets a magnitude for each operation, not one member
+    never: frozenset[str] = frozenset()  # operations that must not be applied
+    always: frozenset[str] = frozenset()  # operations that the user declared safe
+    needs_evidence: bool = False  # an operation of `Tuned` may change the targets unnoticed
+
+
+class TrainingProgress(NamedTuple):
+    """The counters as float32 scalars. They are stored in this order, as the vector "clock"."""
+
+    seed: Tensor
+    step: Tensor  # training steps since the model was created
+    epoch: Tensor
+    epochs: Tensor  # of the current `fit`; 0 outside `fit`
+    epoch_steps: Tensor  # steps per epoch; 0 while unknown
+    epoch_step: Tensor  # steps since the start of this epoch
+    frozen: Tensor  # 1 if the selector must not learn
+
+    @classmethod
+    def from_vector(cls, vector: Tensor) -> "TrainingProgress":
+        return cls(*ops.unstack(ops.cast(vector, "float32"), len(cls._fields)))
+
+    @property
+    def completed_epochs(self) -> Tensor:
+        """Includes the fraction of this epoch, which is 0.5 while its length is unknown."""
+        fraction = ops.minimum(self.epoch_step / ops.maximum(self.epoch_steps, 1), 1.0)
+        return self.epoch + ops.where(self.epoch_steps > 0, fraction, 0.5)
+
+    @property
+    def completed_fraction(self) -> Tensor:
+        """From 0 to 1 over the current `fit`."""
+        return ops.divide_no_nan(self.completed_epochs, self.epochs)
 
 
 class Choice(NamedTuple):
@@ -72,7 +106,6 @@ class Selector:
     name: ClassVar[str]
     probes_each_batch: ClassVar[bool] = False  # needs the scores in `Observation` at each step
     uses_held_out_data: ClassVar[bool] = False  # needs validation or held-out training samples
-    tunes_operations: ClassVar[bool] = False  # controls the operations of a `Tuned` layer
     augments: bool = True
     feature_layer: str | None = None
 
@@ -81,17 +114,6 @@ class Selector:
 
     def build_components(self, actions: ActionSpace) -> list[Component]:
         """Return the components, in the order in which they act."""
-        raise NotImplementedError
-
-    def build_monitor(self, actions: ActionSpace, plan: FitPlan) -> Monitor:
-        """Return the monitor of one `fit`. Required if `uses_held_out_data` is True."""
-        raise NotImplementedError
-
-    def find_held_out(self, state: State, images: Tensor, classes: Tensor) -> tuple[Tensor, State]:
-        """Return an id for each sample not to train on, -1 for the others, and updates to `state`.
-
-        Required if `uses_held_out_data` is True. It runs in steps that have no validation data.
-        """
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The classifier as it is served."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,20 +19,6 @@ class _Preprocess(keras.layers.Layer):
 
     def call(self, pixels: Tensor) -> Any:
         return self.function(pixels)
-
-
-def export_model(
-    model: keras.Model, preprocessing: Preprocessing, path: Any, format: str, options: dict
-) -> None:
-    """Write the classifier of `model`, with what is done to images on their way into it."""
-    layout = infer_served_layout(model)
-    layers = [stage.layer for stage in preprocessing.get_stages(layout)]
-    # Only TensorFlow's declared runtime has kernels for half precision on a CPU.
-    with compute_in_float32(
-        *([] if format.endswith("saved_model") else [model.classifier, *layers])
-    ):
-        served = build_serving_model(model.classifier, preprocessing, layout)
-        model.write_export(served, os.fspath(path), format, **options)
 
 
 def infer_served_layout(model: keras.Model) -> Layout:
@@ -85,11 +70,8 @@ def _get_declared_inputs(classifier: keras.Model, layout: Layout) -> dict[tuple,
 def compute_in_float32(*roots: keras.Layer) -> Iterator[None]:
     """Within this context, layers of mixed precision compute in float32, as their weights are."""
     layers = {inner for root in roots for inner in flatten_layers(root)}
-    mixed = {
-        layer: layer.dtype_policy
-        for layer in layers
-        if layer.dtype_policy.name in ("mixed_float16", "mixed_bfloat16")
-    }
+    names = "mixed_float16", "mixed_bfloat16"
+    mixed = {each: each.dtype_policy for each in layers if each.dtype_policy.name in names}
     try:
         for layer in mixed:
             layer.dtype_policy = "float32"

@@ -1,7 +1,6 @@
 """The current format, and how a selector's stored state is brought to it."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_state(
-    stored: Mapping[str, np.ndarray], version: int, arguments: Arguments, is_policy: bool
+    stored: Arrays, version: int, arguments: Arguments, is_policy: bool = False
 ) -> Arrays:
     """Return the state or the policy `stored`, which has format `version`, in the current format.
 
@@ -76,9 +75,8 @@ def _migrate_to_format_4(old: Arrays, rule: Rule) -> AdaptiveState:
     mean = compute_harm(class_sums.sum(axis=0))
     class_harm = compute_harm(class_sums, mean)
     is_corrupted = (class_harm > 0.6) & rule.is_flip
-    is_excluded = ((class_harm > mean + 0.3 * np.maximum(mean, 1)) | is_corrupted) & (
-        len(class_sums) > 1
-    )
+    is_harmed = class_harm > mean + 0.3 * np.maximum(mean, 1)
+    is_excluded = (is_harmed | is_corrupted) & (len(class_sums) > 1)
     others = np.where(is_corrupted[..., None], 0, class_sums).sum(axis=0)
     is_minority_corrupted = rule.is_flip & (2 * others[:, 1] > class_sums[..., 1].sum(axis=0))
     harm = np.where(is_minority_corrupted, compute_harm(others), compute_harm(sums))

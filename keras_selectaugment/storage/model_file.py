@@ -10,11 +10,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.backend.private import redirect_store
+from keras_selectaugment.selectors import Adaptive
 from keras_selectaugment.storage import migration
 from keras_selectaugment.training.arguments import Arguments
+from keras_selectaugment.training.backend import Backend
 from keras_selectaugment.training.run_variables import PROGRESS_FIELDS, RunVariables
-from keras_selectaugment.training.weight_average import Variables, WeightAverage
+from keras_selectaugment.training.weight_average import WeightAverage
 
 _GROUP = "select_augment"
 _AVERAGE = "weight_average_"  # the prefix of the keys of `WeightAverage.to_dict`
@@ -25,10 +28,14 @@ class RunState(RunVariables):
 
     stored_format = migration.FORMAT  # of the file that is being loaded
 
-    def __init__(self, arguments: Arguments, classifier: keras.Model, access: Variables) -> None:
+    def __init__(self, arguments: Arguments, average_weights: bool | None, access: Backend) -> None:
         super().__init__(arguments)
-        self.average = WeightAverage(classifier) if arguments.averages_weights else None
-        self._access = access
+        if average_weights not in (None, True, False):
+            raise build_argument_error("average_weights", "True, False or None", average_weights)
+        self.average_weights, self._access = average_weights, access
+        if average_weights is None:
+            average_weights = isinstance(arguments.selector, Adaptive)
+        self.average = WeightAverage(access.model.classifier) if average_weights else None
 
     def save_own_variables(self, store: Any) -> None:
         for key, value in (self.average.to_dict(self._access) if self.average else {}).items():
@@ -44,9 +51,7 @@ class RunState(RunVariables):
         average = {name for name in store.keys() if name.startswith(_AVERAGE)}  # noqa: SIM118
         names, expected = set(store.keys()) - {"clock", *average}, self.to_numpy()
         stored = {keys.get(name, name): np.asarray(store[name]) for name in names}
-        stored = migration.migrate_state(
-            stored, self.stored_format, self.arguments, is_policy=False
-        )
+        stored = migration.migrate_state(stored, self.stored_format, self.arguments)
         if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in expected.items()}:
             raise ValueError(
                 "These weights were saved with another selector or pool of augmentations. To take "

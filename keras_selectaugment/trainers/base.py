@@ -2,23 +2,20 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_selectaugment.backend.private import KeepsStepLogs
 from keras_selectaugment.rng import Tensor
-from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.tasks.base import MixedTargets
 from keras_selectaugment.tasks.losses import blend_batch
-from keras_selectaugment.training.batch_spec import has_custom_step
+from keras_selectaugment.training.arguments import has_custom_step
+from keras_selectaugment.training.backend import Backend
 from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.preprocessing import Preprocessing
-from keras_selectaugment.training.run_variables import Assignments, Read
-from keras_selectaugment.training.step import Step
+from keras_selectaugment.training.run_variables import Read
 
 
 class BaseTrainer(KeepsStepLogs):
@@ -27,12 +24,12 @@ class BaseTrainer(KeepsStepLogs):
     _session: FitSession
     _preprocessing: Preprocessing
     train_function: Callable | None
+    backend_type: type[Backend]
     can_read_ahead = True  # whether `_train` receives the iterator of a stream
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is None or force:
             self._get_functions = functools.cache(self._build_functions)
-            self._get_score_function = functools.cache(self._build_score_function)
             self.train_function = self._train
 
     def get_extra_log_names(self) -> Sequence[str]:
@@ -60,26 +57,10 @@ class BaseTrainer(KeepsStepLogs):
     def write_export(self, served: keras.Model, path: str, format: str, **options: Any) -> None:
         served.export(path, format, **options)
 
-    def copy_to_host(self, batch: Any) -> RawBatch:
-        """Return every shard of a batch of a stream, as NumPy `(x, y, sample_weight)`."""
-        raise NotImplementedError
-
-    def get_local_batch(self, item: Any) -> Any:
-        """Return this process's shard of the first batch in an `item` of a stream."""
-        return self.copy_to_host(item)
-
-    def build_backend(self, iterator: Iterable = ()) -> "Primitives":
-        return Primitives(self, iterator)
-
-    def read_variable(self, variable: keras.Variable) -> Tensor:
-        return ops.convert_to_tensor(variable)
-
-    def bind_score_function(self, step: Step, read: Read) -> Callable:
-        """Return `step.score` for the classifier, with the values that `read` returns."""
-        return self._get_score_function(step)
+    def build_backend(self) -> Backend:
+        return self.backend_type(self)
 
     def open_variable_scope(self) -> Any:
-        """Return the context in which to create variables."""
         return contextlib.nullcontext()
 
     def build_inference_function(self, read: Read) -> Callable[[Tensor], Tensor]:
@@ -103,31 +84,3 @@ class BaseTrainer(KeepsStepLogs):
         finally:
             del self.__dict__["train_step"]
             self.train_function = outer
-
-
-class Primitives:
-    """The `Backend` of a trainer whose variables hold their values during `fit`."""
-
-    def __init__(self, model: BaseTrainer, iterator: Iterable = ()) -> None:
-        self.model, self.iterator = model, iter(iterator)  # empty outside a training step
-
-    def read(self, variable: keras.Variable) -> Tensor:
-        return self.model.read_variable(variable)
-
-    def assign(self, assignments: Assignments) -> None:
-        for variable, value in assignments:
-            variable.assign(value)
-
-    def peek_execution(self) -> list[RawBatch]:
-        batches = itertools.islice(self._peek_items(), self.model.steps_per_execution)
-        return list(map(self.model.copy_to_host, batches))
-
-    def peek_local(self) -> Iterator[tuple]:
-        batches = map(self.model.get_local_batch, self._peek_items())
-        return (keras.utils.unpack_x_y_sample_weight(batch)[:2] for batch in batches)
-
-    def compile_score(self, step: Step) -> Callable:
-        return self.model.bind_score_function(step, self.read)
-
-    def _peek_items(self) -> Iterator:
-        return self.model._session.lookahead.peek(self.iterator)

@@ -11,12 +11,14 @@ import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
+from keras_selectaugment.backend.kernels import is_traced
 from keras_selectaugment.backend.private import STACKS_BATCHES
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import RawBatch
-from keras_selectaugment.trainers.base import BaseTrainer, Primitives
-from keras_selectaugment.training.batch_spec import has_custom_step
-from keras_selectaugment.training.run_variables import Assignments, Read
+from keras_selectaugment.trainers.base import BaseTrainer
+from keras_selectaugment.training.arguments import has_custom_step
+from keras_selectaugment.training.backend import Backend
+from keras_selectaugment.training.run_variables import Assignments
 from keras_selectaugment.training.step import Step
 
 _PLATFORMS = "cpu", "cuda", "rocm", "tpu"
@@ -24,6 +26,8 @@ _PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 
 def _place_like(value: Tensor, array: jax.Array) -> jax.Array:
     """An array that is committed to its devices in another way would compile the step again."""
+    if is_traced(array):
+        return value
     return jax.device_put(value.astype(array.dtype), array.sharding if array.committed else None)
 
 
@@ -46,35 +50,32 @@ def _build_state(model: keras.Model, values: dict[int, Tensor], state: tuple) ->
     return trainable, non_trainable, *state[2:-1], metrics
 
 
-class StepContext:
-    """One step's batch and variables. The selector sees the global batch, so as one replica."""
+class _Backend(Backend):
+    def compile_score(self, step: Step) -> Callable:
+        values = [list(map(self.read, group)) for group in _get_variable_groups(self.model)[:2]]
+        return functools.partial(self.model._get_functions(step)[1], values)
 
-    replica = 0
+    def copy_to_host(self, batch: Any) -> RawBatch:
+        def copy(array: Any) -> np.ndarray:
+            is_local = getattr(array, "is_fully_addressable", True)
+            return np.asarray(array if is_local else multihost_utils.process_allgather(array, True))
 
-    def __init__(self, model: "Trainer", state: tuple, data: Any) -> None:
-        self.model, self.data = model, keras.utils.unpack_x_y_sample_weight(data)
-        self.step = model._session.get_step(self.data[0])
-        self.state, self.values = state, _map_state(model, state)
-        self.classify = self.step.build_classify(model.build_inference_function(self.read))
+        return keras.utils.unpack_x_y_sample_weight(jax.tree.map(copy, batch))
 
-    def read(self, variable: keras.Variable) -> Tensor:
-        return self.values[id(variable)]
-
-    def run_train_step(self, data: tuple, assignments: Assignments) -> tuple[dict, tuple]:
-        """Make the assignments, then run Keras's own training step on `data`."""
-        self.values.update((id(variable), value) for variable, value in assignments)
-        model, state = self.model, _build_state(self.model, self.values, self.state)
-        if not has_custom_step(model.classifier):
-            return keras.Model.train_step(model, state, data)
-        logs, state = model.run_classifier_step(model.classifier.train_step, state, data)
-        return {**logs, **model.epoch_logs.compute_means(self.read)}, state
+    def get_local_batch(self, batch: Any) -> Any:
+        if STACKS_BATCHES and self.model.steps_per_execution > 1:
+            batch = batch[0] if isinstance(batch, list) else jax.tree.map(lambda t: t[0], batch)
+        return jax.tree.map(
+            lambda t: t if getattr(t, "is_fully_addressable", True) else t.addressable_data(0),
+            batch,
+        )
 
 
-class _StatePrimitives(Primitives):
-    """The `Backend` over the `state` that `fit` passes from one execution to the next."""
+class _StateBackend(_Backend):
+    """During an epoch the variables hold no value: `fit` passes a `state` from step to step."""
 
-    def __init__(self, model: "Trainer", state: tuple, iterator: Iterator) -> None:
-        super().__init__(model, iterator)
+    def __init__(self, model: "Trainer", state: tuple, *stream: Any) -> None:
+        super().__init__(model, *stream)
         self.state = state
 
     @functools.cached_property
@@ -92,9 +93,9 @@ class _StatePrimitives(Primitives):
     def peek_execution(self) -> list[RawBatch]:
         if not STACKS_BATCHES or (count := self.model.steps_per_execution) == 1:
             return super().peek_execution()
-        if isinstance(item := next(self._peek_items()), list):  # the last, with fewer batches
-            return list(map(self.model.copy_to_host, item))
-        stacked = self.model.copy_to_host(item)
+        if isinstance(item := next(self.peek_items()), list):  # the last, with fewer batches
+            return list(map(self.copy_to_host, item))
+        stacked = self.copy_to_host(item)
         return [jax.tree.map(operator.itemgetter(index), stacked) for index in range(count)]
 
     def peek_local(self) -> Iterator[tuple]:
@@ -106,8 +107,29 @@ class _StatePrimitives(Primitives):
         return super().peek_local()
 
 
+class StepContext(_StateBackend):
+    """One step's batch and variables. The selector sees the global batch, so as one replica."""
+
+    replica = 0
+
+    def __init__(self, model: "Trainer", state: tuple, data: Any) -> None:
+        super().__init__(model, state)
+        self.data = keras.utils.unpack_x_y_sample_weight(data)
+        self.step = model._session.get_step(self.data[0])
+        self.classify = self.step.build_classify(model.build_inference_function(self.read))
+
+    def run_train_step(self, data: tuple) -> tuple[dict, tuple]:
+        model = self.model
+        if not has_custom_step(model.classifier):
+            return keras.Model.train_step(model, self.state, data)
+        logs, state = model.run_classifier_step(model.classifier.train_step, self.state, data)
+        return {**logs, **model.epoch_logs.compute_means(self.read)}, state
+
+
 class Trainer(BaseTrainer):
     """Passes the training state to the session before it reaches the function that Keras builds."""
+
+    backend_type = _Backend
 
     def make_train_function(self, force: bool = False) -> None:
         super().make_train_function(force)
@@ -131,47 +153,21 @@ class Trainer(BaseTrainer):
             options["jax2tf_kwargs"] = all_platforms | (options.get("jax2tf_kwargs") or {})
         served.export(path, format, **options)
 
-    def copy_to_host(self, batch: Any) -> RawBatch:
-        def copy(array: Any) -> np.ndarray:
-            is_local = getattr(array, "is_fully_addressable", True)
-            return np.asarray(array if is_local else multihost_utils.process_allgather(array, True))
+    def _build_functions(self, step: Step) -> tuple[Callable, Callable]:
+        """Return Keras's train function, and `step.score` as a function of the variables too."""
 
-        return keras.utils.unpack_x_y_sample_weight(jax.tree.map(copy, batch))
+        def score(values: list[list], *arguments: Any) -> Any:
+            forward = functools.partial(self.stateless_call, *values, training=False)
+            return step.score(step.build_classify(lambda x: forward(x)[0]), *arguments)
 
-    def _build_functions(self, step: Step) -> Callable:
-        """Return Keras's train function. JAX traces it for each size."""
-        return self._build_keras_function()
-
-    def _build_score_function(self, step: Step) -> Callable:
-        """Return `step.score` as a function of the model's variables and its own arguments."""
-
-        def score(values: list, *arguments: Any) -> Any:
-            forward = self.build_inference_function(self._build_read(values))
-            return step.score(step.build_classify(forward), *arguments)
-
-        return jax.jit(score) if self.jit_compile and not self.run_eagerly else score
-
-    def bind_score_function(self, step: Step, read: Read) -> Callable:
-        variables = *self.trainable_variables, *self.non_trainable_variables
-        return functools.partial(self._get_score_function(step), list(map(read, variables)))
-
-    def _build_read(self, values: list) -> Read:
-        variables = *self.trainable_variables, *self.non_trainable_variables
-        values_by_id = dict(zip(map(id, variables), values, strict=True))
-        return lambda variable: values_by_id[id(variable)]
+        is_compiled = self.jit_compile and not self.run_eagerly
+        return self._build_keras_function(), jax.jit(score) if is_compiled else score
 
     def _train(self, state: tuple, iterator: Iterator) -> tuple[dict, tuple]:
-        session, backend = self._session, _StatePrimitives(self, state, iterator)
+        session = self._session
+        backend = _StateBackend(self, state, iterator, session.lookahead)
         session.before_step(backend)
-        train = self._get_functions(session.step)
-        logs, state = train(backend.state, session.lookahead.restore(iterator))
-        session.after_step(_StatePrimitives(self, state, iterator))
+        train, _ = self._get_functions(session.step)
+        logs, state = train(backend.state, backend.restore_stream())
+        session.after_step(_StateBackend(self, state))
         return logs, state
-
-    def get_local_batch(self, batch: Any) -> Any:
-        if STACKS_BATCHES and self.steps_per_execution > 1:
-            batch = batch[0] if isinstance(batch, list) else jax.tree.map(lambda t: t[0], batch)
-        return jax.tree.map(
-            lambda t: t if getattr(t, "is_fully_addressable", True) else t.addressable_data(0),
-            batch,
-        )

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_selectaugment.backend import private
-from keras_selectaugment.training.batch_spec import has_custom_step
+from keras_selectaugment.training.arguments import has_custom_step
 
 
 def _build_property(name: str) -> property:

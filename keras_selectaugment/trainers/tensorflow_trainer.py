@@ -10,19 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_selectaugment.backend.kernels import jit
+from keras_selectaugment.backend.kernels import jit, map_tensors
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import RawBatch
 from keras_selectaugment.trainers.base import BaseTrainer
+from keras_selectaugment.training.backend import Backend
 from keras_selectaugment.training.layout import infer_layout_from_shapes
-from keras_selectaugment.training.run_variables import Assignments
 from keras_selectaugment.training.step import Step
 
 _TPU = tf.distribute.TPUStrategy
-
-
-def _read_variable(variable: keras.Variable) -> Tensor:
-    return tf.convert_to_tensor(variable.value)
 
 
 def _fill_empty_replicas(data: tuple) -> tuple[tuple, Tensor, Tensor]:
@@ -34,28 +30,22 @@ def _fill_empty_replicas(data: tuple) -> tuple[tuple, Tensor, Tensor]:
     sample_count = tf.shape(keras.tree.flatten(data)[0])[0]
     replica, replicas = context.replica_id_in_sync_group, context.num_replicas_in_sync
     # Sums only: TensorFlow's all_gather crashes on a tensor with no samples.
-    counts = context.all_reduce(
-        "sum", tf.one_hot(replica, replicas) * tf.cast(sample_count, "float32")
-    )
+    local_counts = tf.one_hot(replica, replicas) * tf.cast(sample_count, "float32")
+    counts = context.all_reduce("sum", local_counts)
     is_source_replica = tf.cast(tf.argmax(counts) == tf.cast(replica, "int64"), "float32")
-    borrowed_count = tf.cast(
-        tf.where(tf.reduce_min(counts) == 0, tf.reduce_max(counts), 1.0), "int32"
-    )
+    max_count = tf.cast(tf.reduce_max(counts), "int32")
+    borrowed_count = tf.where(tf.reduce_min(counts) == 0, max_count, 1)
+    appended_count = tf.where(sample_count == 0, borrowed_count, 0)
 
     def fill_tensor(tensor: Tensor) -> Tensor:
-        if tensor is None:
-            return None
         contribution = tf.cast(tensor[:borrowed_count], "float32") * is_source_replica
-        padding = [(0, borrowed_count - tf.shape(contribution)[0])] + [(0, 0)] * (
-            tensor.shape.rank - 1
-        )
+        missing_count = borrowed_count - tf.shape(contribution)[0]
+        padding = [(0, missing_count)] + [(0, 0)] * (tensor.shape.rank - 1)
         borrowed = tf.cast(context.all_reduce("sum", tf.pad(contribution, padding)), tensor.dtype)
-        return tf.concat(
-            [tensor, borrowed[: tf.where(sample_count == 0, borrowed_count, 0)]], axis=0
-        )
+        return tf.concat([tensor, borrowed[:appended_count]], axis=0)
 
     weight = tf.cast(sample_count, "float32") * replicas / tf.reduce_sum(counts)
-    return keras.tree.map_structure(fill_tensor, data), sample_count, weight
+    return map_tensors(fill_tensor, data), sample_count, weight
 
 
 def _replay_batches(batches: list, iterator: Any) -> Any:
@@ -63,33 +53,43 @@ def _replay_batches(batches: list, iterator: Any) -> Any:
     if len(batches) == 1 or not isinstance(iterator, tf.data.Iterator):
         return batches
     experimental = tf.data.experimental
-    parts = [
-        experimental.from_variant(
-            experimental.to_variant(tf.data.Dataset.from_tensors(batch)), iterator.element_spec
-        )
-        for batch in batches
-    ]
+    variants = (experimental.to_variant(tf.data.Dataset.from_tensors(batch)) for batch in batches)
+    parts = [experimental.from_variant(variant, iterator.element_spec) for variant in variants]
     return iter(functools.reduce(tf.data.Dataset.concatenate, parts))
 
 
 class _Functions(NamedTuple):
     """What is traced for one step, and so for one size of image."""
 
-    step: Step
     classify: Callable
     run_train_step: Callable
     train: Callable
-    is_xla: bool  # whether the whole step is one XLA program
+    score: Callable
 
 
-class StepContext:
+class _Backend(Backend):
+    def read(self, variable: keras.Variable) -> Tensor:
+        return tf.convert_to_tensor(variable.value)
+
+    def compile_score(self, step: Step) -> Callable:
+        return self.model._get_functions(step).score
+
+    def copy_to_host(self, batch: Any) -> RawBatch:
+        shards = self.model.distribute_strategy.experimental_local_results(batch)
+        joined = map_tensors(lambda *parts: np.concatenate(list(map(np.asarray, parts))), *shards)
+        return keras.utils.unpack_x_y_sample_weight(joined)
+
+    def get_local_batch(self, item: Any) -> Any:
+        return self.model.distribute_strategy.experimental_local_results(item)[0]
+
+
+class StepContext(_Backend):
     """One step's batch and variables, on one replica."""
 
-    read = staticmethod(_read_variable)
-
     def __init__(self, model: "Trainer", data: Any) -> None:
-        self.model, self.functions = model, model._get_current_functions()
-        self.step, self.classify = self.functions.step, self.functions.classify
+        super().__init__(model)
+        self.step, self.functions = model._step, model._get_functions(model._step)
+        self.classify = self.functions.classify
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         images = self.step.layout.get_images(x)
         if tf.inside_function():  # Keras relaxes the shape on retracing
@@ -102,33 +102,24 @@ class StepContext:
             self.data, sample_count, weight = _fill_empty_replicas(self.data)
             self.replica_fields = {"local_sample_count": sample_count, "replica_weight": weight}
 
-    def run_train_step(self, data: tuple, assignments: Assignments) -> dict:
-        """Make the assignments, then run Keras's own training step on `data`."""
-        for variable, value in assignments:
-            variable.assign(value)  # under a strategy, the mean over the replicas
-        x, targets, sample_weight = data
-        return self.functions.run_train_step(
-            (x, targets._replace(**self.replica_fields), sample_weight)
-        )
+    def run_train_step(self, data: tuple) -> dict:
+        x, targets, weights = data
+        return self.functions.run_train_step((x, targets._replace(**self.replica_fields), weights))
 
 
 class Trainer(BaseTrainer):
     """Has Keras build the functions for each size of image, once the first batch is known."""
 
     jit_compile: bool
-    read_variable = staticmethod(_read_variable)
+    backend_type = _Backend
 
     def write_export(self, served: keras.Model, path: str, format: str, **options: Any) -> None:
         if format != "tf_saved_model":
             return served.export(path, format, **options)
         # Keras 3.13's own `export` writes every weight twice.
         verbose = options.pop("verbose", None)
-        default = [
-            keras.tree.map_structure(
-                lambda t: tf.TensorSpec(t.shape, t.dtype, t.name), served.input
-            )
-        ]
-        signature = options.pop("input_signature", None) or default
+        default = map_tensors(lambda t: tf.TensorSpec(t.shape, t.dtype, t.name), served.input)
+        signature = options.pop("input_signature", None) or [default]
         archive = keras.export.ExportArchive()
         archive.add_endpoint("serve", served.__call__, signature, **options)
         for name in ("variables", "trainable_variables", "non_trainable_variables"):
@@ -165,41 +156,31 @@ class Trainer(BaseTrainer):
 
     def _build_functions(self, step: Step) -> _Functions:
         """Return Keras's functions, outside XLA if a layer of the step must be."""
-        converter = self._preprocessing.converter  # it runs inside the classifier's part
+        has_converter = self._preprocessing.converter is not None  # it runs with the classifier
         uses_xla = self.jit_compile and (
-            converter is None or self._preprocessing.supports_xla(step.layout)
+            not has_converter or self._preprocessing.supports_xla(step.layout)
         )
         is_split = uses_xla and not all(adapter.supports_xla() for adapter in step.adapters)
-        run_train_step: Callable = self.run_keras_train_step
-        classify = step.build_classify(self.build_inference_function(_read_variable))
+        classify = step.build_classify(self.build_inference_function(_Backend(self).read))
         if not self.run_eagerly:  # a separate function, so that all passes share one trace
             classify = tf.function(
                 functools.partial(classify), jit_compile=is_split or None, autograph=False
             )
+        score: Callable = functools.partial(step.score, classify)
         with self._override_jit_compile(uses_xla and not is_split):
-            train, is_xla = self._build_keras_function(), self.jit_compile
-        run_train_step = jit(run_train_step) if is_split else run_train_step
-        return _Functions(step, classify, run_train_step, train, is_xla)
-
-    def _build_score_function(self, step: Step) -> Callable:
-        functions = self._get_functions(step)
-        score = functools.partial(step.score, functions.classify)
-        return score if self.run_eagerly else jit(score, functions.is_xla)
-
-    def copy_to_host(self, batch: Any) -> RawBatch:
-        def concatenate(*shards: Any) -> np.ndarray | None:
-            return None if shards[0] is None else np.concatenate(list(map(np.asarray, shards)))
-
-        shards = self.distribute_strategy.experimental_local_results(batch)
-        return keras.utils.unpack_x_y_sample_weight(keras.tree.map_structure(concatenate, *shards))
+            train = self._build_keras_function()
+            score = score if self.run_eagerly else jit(score, self.jit_compile)
+        run_train_step = jit(self.run_keras_train_step) if is_split else self.run_keras_train_step
+        return _Functions(classify, run_train_step, train, score)
 
     def _train(self, iterator: Any) -> dict:
-        self._session.before_step(self.build_backend(iterator))
-        if (lookahead := self._session.lookahead).items:
-            items = itertools.islice(lookahead.restore(iterator), self.steps_per_execution)
+        backend = _Backend(self, iterator, self._session.lookahead)
+        self._session.before_step(backend)
+        if backend.lookahead:
+            items = itertools.islice(backend.restore_stream(), self.steps_per_execution)
             iterator = _replay_batches(list(items), iterator)
         logs = self._run(iterator)
-        self._session.after_step(self.build_backend())
+        self._session.after_step(backend)
         return logs
 
     def _run(self, iterator: Any) -> dict:
@@ -210,7 +191,7 @@ class Trainer(BaseTrainer):
             return self._run_step(step, iterator)
         logs = None
         for batch in itertools.islice(iterator, self.steps_per_execution):
-            x = keras.utils.unpack_x_y_sample_weight(self.get_local_batch(batch))[0]
+            x = keras.utils.unpack_x_y_sample_weight(_Backend(self).get_local_batch(batch))[0]
             logs = self._run_step(self._session.get_step(x), [batch])
         if logs is None:
             raise StopIteration
@@ -218,10 +199,7 @@ class Trainer(BaseTrainer):
 
     def _run_step(self, step: Step, iterator: Any) -> dict:
         self._step = step  # for the `StepContext`, if this is traced
-        return self._get_current_functions().train(iterator)
-
-    def _get_current_functions(self) -> _Functions:
-        return self._get_functions(self._step)
+        return self._get_functions(step).train(iterator)
 
     def _get_declared_shape(self, iterator: Any) -> tuple | None:
         if not hasattr(iterator, "element_spec"):
@@ -230,6 +208,3 @@ class Trainer(BaseTrainer):
         x = self._session.step.layout.get_images(x)
         shape = (x if hasattr(x, "shape") else tf.nest.flatten(x, expand_composites=True)[0]).shape
         return None if shape.rank is None or None in (sizes := tuple(shape)[1:]) else sizes
-
-    def get_local_batch(self, batch: Any) -> Any:
-        return self.distribute_strategy.experimental_local_results(batch)[0]

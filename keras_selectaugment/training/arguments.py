@@ -22,11 +22,30 @@ from keras_selectaugment.augment.pixel_range import UINT8_RANGE, normalize_value
 from keras_selectaugment.augment.tuned.layer import Tuned, find_covered_operations
 from keras_selectaugment.augment.tuned.operations import TunedPool
 from keras_selectaugment.augment.tuned.sampling import MIXING_OPERATIONS
-from keras_selectaugment.augment.validation import build_argument_error
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.selectors.protocol import ActionSpace
 from keras_selectaugment.tasks.base import Task
 from keras_selectaugment.tasks.inference import check_declaration
+
+_STEP_METHODS = "train_step", "test_step", "compute_loss", "compute_metrics"
+
+
+def check_classifier(classifier: Any) -> None:
+    """Raise unless `classifier` is a model that can be called."""
+    if not isinstance(classifier, keras.Model):
+        raise TypeError(f"`classifier` must be a keras.Model, not {type(classifier).__name__}.")
+    if type(classifier).call is keras.Model.call:
+        raise ValueError(
+            f"{type(classifier).__name__} has no `call`, which SelectAugment needs to measure its "
+            "predictions. Define `call`, or apply a layer from `ksa.augment` in its `train_step`."
+        )
+
+
+def has_custom_step(classifier: keras.Model) -> bool:
+    """Return whether `classifier` overrides a part of Keras's training or test step."""
+    return any(
+        getattr(type(classifier), name) is not getattr(keras.Model, name) for name in _STEP_METHODS
+    )
 
 
 class Arguments:
@@ -40,14 +59,13 @@ class Arguments:
         base: Any,
         value_range: Any,
         seed: int | None,
-        average_weights: bool | None,
         task: Any,
     ) -> None:
         self.task = check_declaration(task)
         # Keras draws default seeds from Python's generator. It is restored afterwards, so that
         # networks built later get the initial weights that they would get without the wrapper.
         random_state = random.getstate()
-        tunes_operations = selectors.get(selector).tunes_operations
+        tunes_operations = isinstance(selectors.get(selector), selectors.Adaptive)
         if isinstance(augmentation, str) and augmentation == "auto":
             augmentation = Tuned() if tunes_operations else "autoaugment"
         members = augmentation if isinstance(augmentation, list | tuple) else [augmentation]
@@ -72,15 +90,10 @@ class Arguments:
         self.network_operations = sorted(find_covered_operations(classifier) - {*declared})
         # Without a `value_range`, the inspection of each `fit`'s data sets it.
         self.infers_value_range = value_range is None
-        self.value_range = normalize_value_range(
-            UINT8_RANGE if value_range is None else value_range
-        )
+        value_range = UINT8_RANGE if value_range is None else value_range
+        self.value_range = normalize_value_range(value_range)
         self.seed = random.getrandbits(31) if seed is None else operator.index(seed) % 2**31
         random.setstate(random_state)
-        if average_weights not in (None, True, False):
-            raise build_argument_error("average_weights", "True, False or None", average_weights)
-        self.average_weights = average_weights
-        self.averages_weights = tunes_operations if average_weights is None else average_weights
         self.stored_build_config: dict | None = None  # from the file that the model was loaded from
 
     @property
@@ -126,22 +139,15 @@ class Arguments:
         """
         layers = [inner for layer in self.layers for inner in flatten_layers(layer)]
         package = __name__.partition(".")[0]
-        if not (
-            all(isinstance(layer, Augmentation) for layer in layers)
-            and all(type(part).__module__.startswith(package) for part in (*layers, self.selector))
-        ):
+        is_own = all(type(part).__module__.startswith(package) for part in (*layers, self.selector))
+        if not (is_own and all(isinstance(layer, Augmentation) for layer in layers)):
             return None
         # A step passes its own seeds to the layers.
-        configs = [
-            (type(part), part.get_config() | {"name": None, "seed": None}) for part in layers
-        ]
-        selector = self.selector, getattr(self.selector, "config", None)
-        return repr(
-            (configs, len(self.pool), self.build_action_space(), self.value_range, selector)
-        )
+        configs = [(type(x), x.get_config() | {"name": None, "seed": None}) for x in layers]
+        pool = len(self.pool), self.build_action_space(), self.value_range
+        return repr((configs, pool, self.selector, getattr(self.selector, "config", None)))
 
     def get_config(self) -> dict[str, Any]:
-        """Return the arguments by name."""
         return {
             "augmentation": self.pool,
             "selector": self.selector,
@@ -149,7 +155,6 @@ class Arguments:
             "value_range": list(self.value_range),
             "infers_value_range": self.infers_value_range,
             "seed": self.seed,
-            "average_weights": self.average_weights,
             "task": self.task,
         }
 

@@ -63,11 +63,12 @@ class Layout(NamedTuple):
         return _build_structure(entries | {self.path: images})
 
     def pack_inputs(self, images: Any, x: Any) -> Any:
-        """Return the entries of `x` that the classifier reads, with the images replaced."""
+        """Return the result of `select_inputs` with the images replaced."""
         return self.build_inputs(images, lambda spec: get_entry(x, spec.path))
 
-    def get_aligned_inputs(self, x: Any) -> list[Tensor]:
-        return [get_entry(x, spec.path) for spec in self.other_inputs if spec.is_aligned]
+    def select_inputs(self, x: Any) -> Any:
+        """Return the entries of `x` that the classifier reads."""
+        return self.pack_inputs(self.get_images(x), x)
 
     def pack_augmented(self, augmented: Augmented, x: Any) -> Any:
         """Return the inputs for `augmented`. The others are moved or mixed as its images were.
@@ -79,9 +80,8 @@ class Layout(NamedTuple):
         def mix_input(spec: InputSpec) -> Tensor:
             tensor = get_entry(x, spec.path)
             if spec.is_aligned:
-                return ops.cast(
-                    augmented.masks[..., aligned.index(spec) - len(aligned)], tensor.dtype
-                )
+                channel = aligned.index(spec) - len(aligned)
+                return ops.cast(augmented.masks[..., channel], tensor.dtype)
             if augmented.sources.shape[1] == 1:
                 return tensor
             if not keras.backend.is_float_dtype(tensor.dtype):

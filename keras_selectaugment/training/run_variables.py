@@ -1,6 +1,8 @@
-"""The variables of a run other than the classifier's: the progress and the selector's state."""
+"""The variables of a run other than the classifier's: progress, the selector's state and logs."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -8,8 +10,7 @@ from keras import ops
 
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import Arrays
-from keras_selectaugment.selectors.progress import TrainingProgress
-from keras_selectaugment.selectors.protocol import State
+from keras_selectaugment.selectors.protocol import Choice, State, TrainingProgress
 from keras_selectaugment.training.arguments import Arguments
 
 type Read = Callable[[keras.Variable], Tensor]  # returns a variable's value in the current step
@@ -34,9 +35,7 @@ class RunVariables(keras.layers.Layer):
         self.values = [self._add_entry(key, initial[key], "float32", "mean") for key in self.keys]
         self.built = True
 
-    def _add_entry(
-        self, key: str, value: np.ndarray, dtype: str, aggregation: str
-    ) -> keras.Variable:
+    def _add_entry(self, key: str, value: Any, dtype: str, aggregation: str) -> keras.Variable:
         return self.add_weight(
             name=key.replace("/", "_"),
             shape=value.shape,
@@ -48,7 +47,6 @@ class RunVariables(keras.layers.Layer):
         )
 
     def get_variables(self) -> dict[str, keras.Variable]:
-        """Return the selector's variables by key."""
         return dict(zip(self.keys, self.values, strict=True))
 
     def read_state(self, read: Read = ops.convert_to_tensor) -> State:
@@ -79,9 +77,8 @@ class RunVariables(keras.layers.Layer):
         return dict(zip(PROGRESS_FIELDS, self.progress.numpy().tolist(), strict=True))
 
     def set_progress(self, **fields: int) -> None:
-        self.progress.assign(
-            np.array(list((self.get_progress() | fields).values()), self.progress.dtype)
-        )
+        progress = self.get_progress() | fields
+        self.progress.assign(np.array(list(progress.values()), self.progress.dtype))
 
     def get_policy(self) -> dict[str, np.ndarray]:
         """Return what the selector has learned, without what is specific to one run."""
@@ -90,3 +87,35 @@ class RunVariables(keras.layers.Layer):
             for key, variable in self.get_variables().items()
             if key.endswith("/weights") or key.startswith("policy/")
         }
+
+
+class EpochLogs(keras.metrics.Metric):
+    """Sums that Keras resets and replicates like a metric's, and that `evaluate` does not log."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        super().__init__(name="selection_logs", dtype="float32")
+        self.log_keys = tuple(key for key in keys if key.startswith("log/"))
+        # The sample count, the augmented sample count, then each log summed over the samples.
+        self.sums = self.add_variable((2 + len(self.log_keys),), "zeros", name="sums")
+        self.names = "augment_ratio", *(key.removeprefix("log/") for key in self.log_keys)
+
+    def result(self) -> dict:
+        return {}
+
+    def add_step(self, read: Read, images: Tensor, choice: Choice, state: State) -> Assignments:
+        """Return the assignments that add one training step, which received `images`.
+
+        If a pixel is not finite, `augment_ratio` becomes NaN. `NonFiniteCallback` reads that.
+        """
+        selected = choice.selected if choice.logged is None else choice.logged
+        batch_size = ops.cast(ops.shape(selected)[0], "float32")
+        ratio = ops.mean(ops.cast(selected, "float32"))
+        if keras.backend.is_float_dtype(images.dtype):
+            ratio = ops.where(ops.isfinite(ops.sum(ops.cast(images, "float32"))), ratio, math.nan)
+        values = ops.stack([1.0, ratio, *(state[key] for key in self.log_keys)])
+        return [(self.sums, read(self.sums) + batch_size * values)]
+
+    def compute_means(self, read: Read = ops.convert_to_tensor) -> dict[str, Tensor]:
+        """Return the means over the epoch so far."""
+        sums = read(self.sums)
+        return dict(zip(self.names, ops.unstack(sums[1:] / sums[0]), strict=True))

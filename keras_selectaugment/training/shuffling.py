@@ -4,6 +4,7 @@ On TensorFlow, Keras gives arrays the same batches in every epoch, so a sample w
 with the same partners. Its order also does not survive resuming.
 """
 
+import dataclasses
 import math
 
 import numpy as np
@@ -14,6 +15,7 @@ def compute_permutation(seed: int, pass_index: int, sample_count: int) -> np.nda
     return np.random.default_rng([seed, pass_index]).permutation(sample_count)
 
 
+@dataclasses.dataclass(eq=False)
 class Shuffler:
     """The sample indices of each batch of the current epoch.
 
@@ -22,25 +24,21 @@ class Shuffler:
     fills it up with the first samples of the pass.
     """
 
-    def __init__(
-        self,
-        sample_count: int,
-        batch_size: int,
-        seed: int,
-        steps_per_epoch: int | None = None,
-        drop_remainder: bool = False,
-        fill_remainder: bool = False,
-        shuffle: bool = True,
-    ) -> None:
-        self.fill_remainder, self.shuffle = fill_remainder, shuffle
-        self.sample_count, self.batch_size, self.seed = sample_count, batch_size, seed
-        round_steps = math.floor if drop_remainder else math.ceil
-        self.steps_per_pass = round_steps(sample_count / batch_size)
-        self.steps_per_epoch = min(steps_per_epoch or self.steps_per_pass, self.steps_per_pass)
+    sample_count: int
+    batch_size: int
+    seed: int
+    steps_per_epoch: int | None = None
+    drop_remainder: bool = False
+    fill_remainder: bool = False
+    shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        round_steps = math.floor if self.drop_remainder else math.ceil
+        self.steps_per_pass = round_steps(self.sample_count / self.batch_size)
         self.set_epoch(0)
 
     def __len__(self) -> int:
-        return self.steps_per_epoch
+        return min(self.steps_per_epoch or self.steps_per_pass, self.steps_per_pass)
 
     def set_epoch(self, epoch: int) -> None:
         first_pass, self._first_step = divmod(epoch * len(self), max(self.steps_per_pass, 1))

@@ -23,18 +23,35 @@ from keras_selectaugment.backend.batch_sizes import jit_static
 from keras_selectaugment.backend.kernels import jit, take
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import protocol
+from keras_selectaugment.selectors.adaptive.selector import find_held_out
 from keras_selectaugment.selectors.monitoring import RawBatch
-from keras_selectaugment.selectors.progress import TrainingProgress
-from keras_selectaugment.selectors.protocol import Choice, Classify, Observation, State
-from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, gather_samples
+from keras_selectaugment.selectors.protocol import (
+    Choice,
+    Classify,
+    Observation,
+    State,
+    TrainingProgress,
+)
+from keras_selectaugment.tasks import base
+from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, Task
 from keras_selectaugment.tasks.movers import Mover, Reader
 from keras_selectaugment.training.arguments import Arguments
-from keras_selectaugment.training.batch_spec import BatchSpec
-from keras_selectaugment.training.preprocessing import Prepared
+from keras_selectaugment.training.features import FeatureSource
+from keras_selectaugment.training.layout import Layout, get_entry
+from keras_selectaugment.training.preprocessing import Chains, Prepared
 
 type AnyPool = Pool | TunedPool
 
 _ROUNDING_TOLERANCE = 1e-4  # relative; a smaller change of a pixel is float32 rounding
+
+
+class BatchSpec(NamedTuple):
+    """Everything that is fixed when a step is traced."""
+
+    layout: Layout
+    chains: Chains
+    task: Task
+    feature_source: FeatureSource | None  # for selectors that probe each batch
 
 
 class Seeds(NamedTuple):
@@ -163,8 +180,9 @@ class Step:
         """Return canonical `images` with everything in `data` that moves with their pixels."""
         (x, y, sample_weight), collector = data, Mover(images)
         self.task.move_targets(y, sample_weight, collector)
-        for tensor in [] if x is None else self.layout.get_aligned_inputs(x):
-            collector.move_pixels(tensor)
+        for spec in self.layout.other_inputs:
+            if spec.is_aligned and x is not None:
+                collector.move_pixels(get_entry(x, spec.path))
         return labels_kept(images, *collector.build_targets())
 
     def _build_targets(self, y: Any, sample_weight: Any, augmented: Augmented) -> MixedTargets:
@@ -200,12 +218,12 @@ class Step:
 
     def _find_held_out(self, state: State, data: RawBatch) -> tuple[Tensor, State]:
         classes = self.task.get_class_indices(data[1])
-        return self.selector.find_held_out(state, self.get_images(data[0]), classes)
+        return find_held_out(state, self.get_images(data[0]), classes)
 
     def _replace_held_out(self, state: State, data: RawBatch) -> tuple[RawBatch, State]:
         """Fill the positions of the held-out samples with copies of the others."""
         ids, updates = self._find_held_out(state, data)
-        return gather_samples(data, _compute_replacement_indices(ids < 0)), updates
+        return base.gather_samples(data, _compute_replacement_indices(ids < 0)), updates
 
     def _compute_sample_scores(self, batch: Batch, scored: Augmented, outputs: Any) -> SampleScores:
         targets = self._build_targets(batch.y, batch.sample_weight, scored)

@@ -1,13 +1,13 @@
 """The `Step` for each kind of batch that a model has received."""
 
 import copy
-from collections.abc import Iterable
+import functools
 
 from keras_selectaugment.backend.host import run_outside_trace
 from keras_selectaugment.backend.kernels import TENSORFLOW
 from keras_selectaugment.training.arguments import Arguments
-from keras_selectaugment.training.batch_spec import BatchSpec
-from keras_selectaugment.training.step import Step
+from keras_selectaugment.training.preprocessing import build_chains
+from keras_selectaugment.training.step import BatchSpec, Step
 
 # TensorFlow never frees a program that XLA has compiled. Models with equal arguments therefore
 # share their compiled stages, which saves most of that over k folds. These hold no network.
@@ -32,20 +32,15 @@ class StepCache:
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
-        self._steps: dict[tuple, Step] = {}
-        self._resized_steps: dict[tuple, Step] = {}
+        self.get_step = functools.cache(functools.partial(_build_step, arguments))
+        self.get_resized_step = functools.cache(self._resize_step)
 
-    def get_step(self, spec: BatchSpec, holds_out: bool = False) -> Step:
-        if (spec, holds_out) not in self._steps:
-            self._steps[spec, holds_out] = _build_step(self.arguments, spec, holds_out)
-        return self._steps[spec, holds_out]
+    def _resize_step(self, step: Step, shape: tuple[int, ...]) -> Step:
+        """Return the equivalent of `step` for images of another `shape` in the same stream."""
+        layout = step.layout._replace(shape=shape)
 
-    def get_resized_step(self, step: Step, shape: Iterable[int]) -> Step:
-        """Return the equivalent of `step` for images of this `shape`."""
-        if (shape := tuple(shape)) == step.layout.shape:
-            return step
-        if (step, shape) not in self._resized_steps:
-            self._resized_steps[step, shape] = run_outside_trace(
-                lambda: self.get_step(step.spec.resize(self.arguments, shape), step.holds_out)
-            )
-        return self._resized_steps[step, shape]
+        def build_step() -> Step:
+            spec = step.spec._replace(layout=layout, chains=build_chains(self.arguments, layout))
+            return self.get_step(spec, step.holds_out)
+
+        return step if layout == step.layout else run_outside_trace(build_step)

@@ -6,7 +6,7 @@ here. None of this is a Keras variable, because the set of trainable weights may
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,23 +16,13 @@ from keras_selectaugment.backend.kernels import TENSORFLOW, jit
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.adaptive.report import AveragingGain
-from keras_selectaugment.training.run_variables import Assignments
+from keras_selectaugment.training.backend import Backend
 
 # Polynomial decay (Shamir and Zhang 2013): the mean age of the average is a tenth of the run.
 _DECAY_EXPONENT = 8
 _MIN_STATISTICS_STEPS = 4  # the statistics of fewer batches are blended with the earlier ones
 
 type Values = dict[int, Tensor]  # by the variable's index in `classifier.weights`
-
-
-class Variables(Protocol):
-    """Access to variables. On JAX they hold no value during an epoch."""
-
-    def read(self, variable: keras.Variable) -> Tensor:
-        """Return the value of `variable`, which is valid until it is assigned or trained."""
-
-    def assign(self, assignments: Assignments) -> None:
-        """Give each variable its new value."""
 
 
 class Counters(NamedTuple):
@@ -106,22 +96,19 @@ class WeightAverage:
         self.expected: Values = {}  # what the variables hold, unless the user has set them
         self.gain: AveragingGain | None = None  # for the report; it is not stored
         self._before: Values = {}  # the moving statistics at the latest snapshot
-        self._step = 0  # of that snapshot
+        self.step = 0  # of the latest snapshot
         # XLA would compile a kernel for each variable, which takes longer than it saves.
         self._add_snapshot, self._compare = jit(_add_snapshot, xla=False), jit(_compare, xla=False)
         # JAX frees a variable's buffer in the next step, and PyTorch overwrites it.
         self._copy: Callable[[Values], Values] = _widen_all if TENSORFLOW else jit(_copy)
 
     def begin_epoch(
-        self, access: Variables, step: int, call_counts: Mapping[int, int], has_weights: bool
+        self, access: Backend, step: int, call_counts: Mapping[int, int], has_weights: bool
     ) -> None:
         """Put the training weights back into the variables, unless another set is now trainable.
 
-        Args:
-            access: Reads and assigns the variables.
-            step: The number of steps that the model has trained for.
-            call_counts: By the id of a normalization layer, its calls in one forward pass.
-            has_weights: If False, only the statistics are averaged.
+        `call_counts` has the calls of each normalization layer in one forward pass, by its id.
+        Without `has_weights`, only the statistics are averaged.
         """
         weights = self.classifier.weights
         indices = {id(variable): index for index, variable in enumerate(weights)}
@@ -139,11 +126,11 @@ class WeightAverage:
         else:
             self.recent, self.training, self.expected = {}, {}, {}
             self._restart(self._read_copies(access))
-        self._before, self._step = self._read_copies(access, self.statistics), step
+        self._before, self.step = self._read_copies(access, self.statistics), step
 
-    def add_snapshot(self, access: Variables, step: int, momentum: float | None = None) -> None:
+    def add_snapshot(self, access: Backend, step: int, momentum: float | None = None) -> None:
         """Add the training weights after `step` steps. A `momentum` makes the decay exponential."""
-        if (span := step - self._step) <= 0 or not self.variables:
+        if (span := step - self.step) <= 0 or not self.variables:
             return
         age, statistics = self.counters.age + span, sorted(self.statistics.items())
         weight = span * (_DECAY_EXPONENT + 1) / (age + span * _DECAY_EXPONENT)
@@ -161,24 +148,21 @@ class WeightAverage:
             self._read(access),
             {key: ops.array(np.array(value, "float32")) for key, value in factors.items()},
         )
-        self.counters, self._step = self.counters._replace(age=age), step
+        self.counters, self.step = self.counters._replace(age=age), step
 
-    def count_steps_since_snapshot(self, step: int) -> int:
-        return step - self._step
-
-    def swap_in(self, access: Variables, uses_average: bool) -> None:
+    def swap_in(self, access: Backend, uses_average: bool) -> None:
         """Give the variables the average, or the training weights with the recent statistics."""
         self.training = self.training or self._read_copies(access)
         self.expected = dict(self.average) if uses_average else self.training | self.recent
         self._assign_copies(access, self.expected)
 
-    def swap_out(self, access: Variables) -> None:
+    def swap_out(self, access: Backend) -> None:
         """Give the variables the training weights."""
         self._assign_copies(access, self.training)
         self.training, self.expected = {}, {}
 
     @contextlib.contextmanager
-    def use_recent_statistics(self, access: Variables) -> Iterator[None]:
+    def use_recent_statistics(self, access: Backend) -> Iterator[None]:
         """Within this context the variables hold `recent`. It must directly follow a snapshot."""
         self._assign_copies(access, self.recent)
         try:
@@ -186,11 +170,11 @@ class WeightAverage:
         finally:
             self._assign_copies(access, self._before)
 
-    def record_values(self, access: Variables, is_complete: bool = True) -> None:
+    def record_values(self, access: Backend, is_complete: bool = True) -> None:
         """Remember the values of the variables, or of the last one alone, for `adopt_changes`."""
         self.expected = self._read_copies(access, None if is_complete else [*self.variables][-1:])
 
-    def adopt_changes(self, access: Variables) -> None:
+    def adopt_changes(self, access: Backend) -> None:
         """Take each value that the user has set as a training weight, and restart the average."""
         if not (indices := sorted(self.expected)):
             return
@@ -206,20 +190,20 @@ class WeightAverage:
         self.recent = self.recent or {index: values[index] for index in self.statistics}
         self.average, self.counters = self._copy(values | self.recent), Counters()
 
-    def _read(self, access: Variables, indices: Any = None) -> Values:
+    def _read(self, access: Backend, indices: Any = None) -> Values:
         indices = self.variables if indices is None else indices
         return {index: access.read(self.variables[index]) for index in indices}
 
-    def _read_copies(self, access: Variables, indices: Any = None) -> Values:
+    def _read_copies(self, access: Backend, indices: Any = None) -> Values:
         return self._copy(self._read(access, indices))
 
-    def _assign_copies(self, access: Variables, values: Values) -> None:
+    def _assign_copies(self, access: Backend, values: Values) -> None:
         copies = self._copy(values)
         access.assign([(self.variables[index], value) for index, value in copies.items()])
 
     # A file holds the evaluation weights as the classifier's, and only the other values here.
 
-    def to_dict(self, access: Variables) -> dict[str, Any]:
+    def to_dict(self, access: Backend) -> dict[str, Any]:
         if not self.training:
             return {}
         self.adopt_changes(access)
@@ -233,7 +217,7 @@ class WeightAverage:
         arrays = indices | {"counters": self.counters}
         return stored | {key: np.array(value, "int64") for key, value in arrays.items()}
 
-    def load_dict(self, access: Variables, stored: Mapping[str, np.ndarray]) -> None:
+    def load_dict(self, access: Backend, stored: Mapping[str, np.ndarray]) -> None:
         """Restore `to_dict`'s result, once the classifier's weights have been loaded."""
         self.training, self.expected, weights = {}, {}, self.classifier.weights
         indices: Sequence[int] = stored["indices"].tolist() if stored else ()

@@ -8,12 +8,16 @@ from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT
 from keras_selectaugment.selectors.adaptive.probing import Probe
 from keras_selectaugment.selectors.adaptive.rules import Rule, build_rule
 from keras_selectaugment.selectors.adaptive.state import AdaptiveState
-from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Monitor, Samples, Scorer
-from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Samples, Scorer
+from keras_selectaugment.selectors.protocol import TrainingProgress
 
 
-class AdaptiveMonitor(Monitor):
-    """Whatever outlasts an epoch is in the state, so a resumed run decides the same."""
+class AdaptiveMonitor:
+    """Exists for one `fit`, on the host, so that the compiled step only reads the state.
+
+    A method that takes the state's `values` returns the new ones. Whatever outlasts an epoch is in
+    them, so a resumed run decides the same.
+    """
 
     def __init__(self, rule: Rule, plan: FitPlan) -> None:
         self.rule, self.config, self.plan = rule, rule.config, plan
@@ -42,7 +46,7 @@ class AdaptiveMonitor(Monitor):
         self.first_epoch = int(state.schedule.first_epoch if resumes else progress.epoch)
         self.epoch_count = progress.epochs - self.first_epoch
         self.collected: list[Samples] = []
-        self.epoch_amount = 0.0
+        self.epoch_amount = 0.0  # the largest sum over operations of strength times rate
         hold_out = state.hold_out._replace(fraction=self._compute_hold_out_fraction(state))
         state = state._replace(hold_out=hold_out).replace_schedule(
             first_epoch=self.first_epoch,
@@ -57,10 +61,8 @@ class AdaptiveMonitor(Monitor):
         state = AdaptiveState.from_dict(values).replace_schedule(is_cooling=0)
         return state._replace(hold_out=state.hold_out._replace(fraction=0)).to_dict()
 
-    def get_epoch_amount(self) -> float:
-        return self.epoch_amount
-
     def needs_batch(self, epoch_step: int) -> bool:
+        """Return whether to call `observe` before this step. It must not wait for the device."""
         if not self.has_started or self._is_cooling(epoch_step) != self.state.schedule.is_cooling:
             return True
         return self._may_probe() and (self.may_score(epoch_step) or self._is_collecting())
@@ -68,9 +70,9 @@ class AdaptiveMonitor(Monitor):
     def observe(
         self, values: Arrays, epoch_step: int, step_count: int, batch: Samples, scorer: Scorer
     ) -> Arrays:
-        state = AdaptiveState.from_dict(values).replace_schedule(
-            is_cooling=self._is_cooling(epoch_step)
-        )
+        """Run before the `step_count` steps that will train on `batch`."""
+        is_cooling = self._is_cooling(epoch_step)
+        state = AdaptiveState.from_dict(values).replace_schedule(is_cooling=is_cooling)
         if not self.has_started:
             state = self._start(state, batch, step_count, scorer)
         self.state = state
@@ -87,7 +89,7 @@ class AdaptiveMonitor(Monitor):
                 return self._finish(state, epoch_step)
             held_out = Samples.concatenate(self.collected)
         if self.may_score(epoch_step):
-            state = self._probe(state, epoch_step, batch, held_out, scorer)
+            state = self._probe(epoch_step, batch, held_out, scorer)
         return self._finish(state, epoch_step)
 
     def _start(
@@ -100,21 +102,14 @@ class AdaptiveMonitor(Monitor):
             harm = state.harm._replace(is_applicable=self.rule.find_applicable(scorer.image_shape))
             state = self.rule.apply_prior(state._replace(harm=harm))
         # A new `fit` may train differently, so it does not wait for an earlier one's long interval.
-        is_new = self.progress.epoch == self.first_epoch
-        next_step = state.schedule.probe_step + self._compute_interval(
-            int(state.schedule.probe_step)
-        )
+        is_new, probe_step = self.progress.epoch == self.first_epoch, state.schedule.probe_step
+        next_step = probe_step + self._compute_interval(int(probe_step))
         return state.replace_schedule(next_probe_step=next_step) if is_new else state
 
     def _probe(
-        self,
-        state: AdaptiveState,
-        epoch_step: int,
-        batch: Samples,
-        held_out: Samples | None,
-        scorer: Scorer,
+        self, epoch_step: int, batch: Samples, held_out: Samples | None, scorer: Scorer
     ) -> AdaptiveState:
-        step = self.progress.step + epoch_step
+        state, step = self.state, self.progress.step + epoch_step
         size = self._get_probe_rate() * (step - float(state.schedule.probe_step))
         size = round(np.clip(size, self.config.min_probe_size, self.config.max_probe_size))
         generator = np.random.default_rng([self.progress.seed, step])
@@ -183,12 +178,9 @@ class AdaptiveMonitor(Monitor):
 
     def _finish(self, state: AdaptiveState, epoch_step: int) -> Arrays:
         """Record what is applied from this step on, if it has changed, and keep the state."""
-        rate = state.settings.rate * ~(
-            self.rule.stops_in_cooldown & bool(state.schedule.is_cooling)
-        )
-        epoch = (
-            state.schedule.epoch_count - 1 + epoch_step / (self.progress.epoch_steps or math.inf)
-        )
+        is_stopped = self.rule.stops_in_cooldown & bool(state.schedule.is_cooling)
+        rate, epoch_steps = state.settings.rate * ~is_stopped, self.progress.epoch_steps or math.inf
+        epoch = state.schedule.epoch_count - 1 + epoch_step / epoch_steps
         applied = state.settings._replace(rate=rate)
         self.epoch_amount = max(self.epoch_amount, float(applied.strength @ rate))
         history = state.history.append(epoch, state.overfitting.value, applied)

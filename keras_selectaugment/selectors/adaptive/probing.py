@@ -1,5 +1,6 @@
 """One probe: score training and held-out samples, then held-out samples under operations."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -15,23 +16,21 @@ _FLIP_GROUP_SIZE = 100  # samples; with these, a safe flip is usually decided at
 _MAX_FLIP_GROUPS = 3  # a flip that is undecided after these is near the threshold
 
 
+@dataclasses.dataclass
 class Probe:
     """All of a probe's scores come from the same weights, before the step on `training`."""
 
-    def __init__(
-        self,
-        rule: Rule,
-        scorer: Scorer,
-        training: Samples,
-        held_out: Samples | None,
-        batch_size: int,
-        generator: np.random.Generator,
-    ) -> None:
-        self.rule, self.config, self.scorer = rule, rule.config, scorer
-        self.training, self.held_out, self.generator = training, held_out, generator
-        self.batch_size = min(batch_size, MAX_SCORED_BATCH_SIZE)
-        self.is_applicable = rule.find_applicable(scorer.image_shape)
-        self.is_testable = self.is_applicable & ~(rule.is_never | rule.is_mixing)
+    rule: Rule
+    scorer: Scorer
+    training: Samples
+    held_out: Samples | None
+    batch_size: int
+    generator: np.random.Generator
+
+    def __post_init__(self) -> None:
+        self.config, self.batch_size = self.rule.config, min(self.batch_size, MAX_SCORED_BATCH_SIZE)
+        self.is_applicable = self.rule.find_applicable(self.scorer.image_shape)
+        self.is_testable = self.is_applicable & ~(self.rule.is_never | self.rule.is_mixing)
 
     def run(self, state: AdaptiveState, size: int, progress: float) -> AdaptiveState:
         """Score about `size` samples, and return `state` with new estimates."""
@@ -39,13 +38,15 @@ class Probe:
         group_size = max(batch_count // 5, 1) * self.batch_size
         training = self._score_clean(self.training, np.arange(len(self.training))[:group_size])
         if self.held_out is None:
-            return self._update_overfitting(state, training, None)
+            updated = estimates.update_overfitting(state.overfitting, training, None, self.config)
+            return state._replace(overfitting=updated)
         # The samples that have been measured least come first, so that all are used in turn.
         measured_count = (state.harm.measurements.serial > 0).sum(axis=0)
         order = self.generator.permutation(len(self.held_out))
         order = order[np.argsort(measured_count[self.held_out.ids[order]], kind="stable")]
         group, clean = order[:group_size], self._score_clean(self.held_out, order[:group_size])
-        state = self._update_overfitting(state, training, clean)
+        updated = estimates.update_overfitting(state.overfitting, training, clean, self.config)
+        state = state._replace(overfitting=updated)
 
         is_untested = self.rule.is_flip & ~state.harm.measurements.serial.any(axis=1)
         confidence, max_confidence = estimates.compute_confidence_above_chance(state.overfitting)
@@ -59,12 +60,6 @@ class Probe:
         count = math.ceil(count / self.batch_size) * self.batch_size
         quotas = self._allocate(priority * (self.is_testable & ~is_untested), count)
         return self._measure(state, quotas, group, clean, confidence)
-
-    def _update_overfitting(
-        self, state: AdaptiveState, training: ClassScores, held_out: ClassScores | None
-    ) -> AdaptiveState:
-        updated = estimates.update_overfitting(state.overfitting, training, held_out, self.config)
-        return state._replace(overfitting=updated)
 
     def _test_flips(
         self, state: AdaptiveState, flip_mask: np.ndarray, order: np.ndarray
@@ -107,9 +102,8 @@ class Probe:
         if not len(operations):
             return state
         # As in training, a sample gets a uniform fraction of a continuous operation's strength.
-        fractions = np.where(
-            self.rule.is_continuous[operations], self.generator.random(len(members)), 1
-        )
+        is_continuous = self.rule.is_continuous[operations]
+        fractions = np.where(is_continuous, self.generator.random(len(members)), 1)
         strengths = self.rule.get_tested_strength(state)[operations] * fractions
         encoded = self.rule.encode_operations(operations, strengths)
         augmented, is_changed = self.scorer.score(
@@ -136,6 +130,5 @@ class Probe:
     def _score_clean(self, samples: Samples, indices: np.ndarray) -> ClassScores:
         scores, _ = self.scorer.score(samples, indices, self.batch_size, None, self.generator)
         is_finite = np.isfinite(scores.value)  # a NaN pixel or output must not reach the estimates
-        return scores._replace(
-            weight=scores.weight * is_finite, value=np.where(is_finite, scores.value, 0)
-        )
+        value = np.where(is_finite, scores.value, 0)
+        return scores._replace(weight=scores.weight * is_finite, value=value)

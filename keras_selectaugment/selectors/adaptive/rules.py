@@ -72,10 +72,8 @@ class Rule(abc.ABC):
         """Return `state` with the settings that follow from `sample_count` held-out samples."""
 
     @abc.abstractmethod
-    def choose(
-        self, strength: Tensor, rate: Tensor, exclusion_mask: Tensor, seed: Tensor
-    ) -> Choice:
-        """Sample a batch's operations, in the step. `exclusion_mask` is `(batch, operations)`."""
+    def choose(self, strength: Tensor, rate: Tensor, is_excluded: Tensor, seed: Tensor) -> Choice:
+        """Sample a batch's operations, in the step. `is_excluded` is `(batch, operations)`."""
 
     @abc.abstractmethod
     def encode_operations(self, indices: np.ndarray, strengths: np.ndarray) -> np.ndarray:
@@ -98,13 +96,11 @@ class PoolRule(Rule):
         rate = target * limit**2 / max(limit.sum(), _MIN_HARM)
         return state._replace(settings=state.settings._replace(rate=rate))
 
-    def choose(
-        self, strength: Tensor, rate: Tensor, exclusion_mask: Tensor, seed: Tensor
-    ) -> Choice:
+    def choose(self, strength: Tensor, rate: Tensor, is_excluded: Tensor, seed: Tensor) -> Choice:
         weights = ops.append(rate, ops.relu(1 - ops.sum(rate, keepdims=True)))  # the last is none
-        member = rng.sample_categorical(seed, weights, ops.shape(exclusion_mask)[0])
+        member = rng.sample_categorical(seed, weights, ops.shape(is_excluded)[0])
         is_sampled = member[:, None] == ops.arange(len(self.names), dtype="int32")
-        selected = ops.any(is_sampled & ~exclusion_mask, axis=1)
+        selected = ops.any(is_sampled & ~is_excluded, axis=1)
         return Choice(selected=selected, operation=ops.minimum(member, len(self.names) - 1))
 
     def encode_operations(self, indices: np.ndarray, strengths: np.ndarray) -> np.ndarray:
@@ -203,11 +199,9 @@ class TunedRule(Rule):
         excluded_classes = np.where(is_unconditional, -1, state.settings.excluded_classes)
         return state._replace(settings=Settings(strength, rate * (strength > 0), excluded_classes))
 
-    def choose(
-        self, strength: Tensor, rate: Tensor, exclusion_mask: Tensor, seed: Tensor
-    ) -> Choice:
+    def choose(self, strength: Tensor, rate: Tensor, is_excluded: Tensor, seed: Tensor) -> Choice:
         settings = sampling.Settings(strength, rate, None)
-        magnitudes = sampling.sample_magnitudes(settings, exclusion_mask, self.names, seed)
+        magnitudes = sampling.sample_magnitudes(settings, is_excluded, self.names, seed)
         is_applied = magnitudes > 0
         return Choice(
             selected=ops.any(is_applied, axis=1),
@@ -216,9 +210,7 @@ class TunedRule(Rule):
         )
 
     def encode_operations(self, indices: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-        return np.eye(len(self.names), dtype="float32")[indices] * strengths[:, None].astype(
-            "float32"
-        )
+        return (np.eye(len(self.names))[indices] * strengths[:, None]).astype("float32")
 
 
 def build_rule(actions: ActionSpace, config: Config) -> Rule:

@@ -1,11 +1,11 @@
 """The state of the default selector: a small record for each mechanism.
 
-The model stores it as float32 non-trainable weights. `from_dict` and `to_dict` alone know the keys
-and the order of stacked fields. An array has shape `(operations,)` unless a comment gives another.
+The model stores it as float32 non-trainable weights. `_KEYS` has the key of each field.
+An array has shape `(operations,)` unless a comment gives another.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, get_type_hints
 
 import numpy as np
 
@@ -25,10 +25,6 @@ class Settings(NamedTuple):
     strength: np.ndarray  # the fraction of the operation's range
     rate: np.ndarray  # the fraction of the samples that get it
     excluded_classes: np.ndarray  # (operations, MAX_EXCLUDED_CLASSES): indices, padded with -1
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        return cls(*(values[f"policy/{field}"] for field in cls._fields))
 
     def get_excluded_classes(self, operation: int) -> list[int]:
         return sorted(int(index) for index in self.excluded_classes[operation] if index >= 0)
@@ -105,23 +101,12 @@ class Schedule(NamedTuple):
     next_probe_step: float = 0
     is_cooling: float = 0  # 1 during the cool-down
 
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        return cls(*(values[f"run/{field}"] for field in cls._fields))
-
 
 class HoldOut(NamedTuple):
     """Which training samples are held out."""
 
     fraction: float  # in this epoch
     trained_classes: np.ndarray  # (CLASS_BUCKETS,): above 0 once a class has a trained sample
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        return cls(values["run/hold_out_fraction"], values["run/trained_classes"])
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"run/hold_out_fraction": self.fraction, "run/trained_classes": self.trained_classes}
 
 
 class History(NamedTuple):
@@ -148,9 +133,20 @@ class History(NamedTuple):
         if len(rows) and (rows[-1, 1:] == entry[1:]).all():
             return self
         rows = rows[self.epoch < entry[0]]
-        return self.from_rows(
-            np.vstack([rows[::2] if len(rows) == HISTORY_LENGTH else rows, entry])
-        )
+        rows = rows[::2] if len(rows) == HISTORY_LENGTH else rows
+        return self.from_rows(np.vstack([rows, entry]))
+
+
+# In the order of the fields. A field that is itself a record is stored stacked. `save_policy`
+# stores the keys that start with "policy/".
+_KEYS: dict[Any, list[str]] = {
+    Settings: [f"policy/{field}" for field in Settings._fields],
+    Overfitting: ["policy/overfitting", "policy/held_out_error"]
+    + [f"run/{field}" for field in Overfitting._fields[2:]],
+    Harm: ["policy/harm", *(f"policy/{field}" for field in Harm._fields[1:-1]), "run/measurements"],
+    Schedule: [f"run/{field}" for field in Schedule._fields],
+    HoldOut: ["run/hold_out_fraction", "run/trained_classes"],
+}
 
 
 class AdaptiveState(NamedTuple):
@@ -186,50 +182,17 @@ class AdaptiveState(NamedTuple):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        overfitting = Overfitting(
-            values["policy/overfitting"],
-            values["policy/held_out_error"],
-            ScoreSums(*values["run/training_scores"]),
-            ScoreSums(*values["run/held_out_scores"]),
-            ScoreSums(*values["run/balanced_scores"]),
-            ClassCounts(*values["run/class_counts"]),
-        )
-        harm = Harm(
-            values["policy/harm"],
-            values["policy/standard_error"],
-            values["policy/worst_class"],
-            values["policy/is_applicable"],
-            Measurements(*values["run/measurements"]),
-        )
-        return cls(
-            Settings.from_dict(values),
-            overfitting,
-            harm,
-            Schedule.from_dict(values),
-            HoldOut.from_dict(values),
-            History.from_rows(values["run/history"]),
-        )
+        records = []
+        for record, keys in _KEYS.items():
+            pairs = zip(get_type_hints(record).values(), map(values.__getitem__, keys), strict=True)
+            fields = (kind(*value) if issubclass(kind, tuple) else value for kind, value in pairs)
+            records.append(record(*fields))
+        return cls._make([*records, History.from_rows(values["run/history"])])
 
     def to_dict(self) -> dict[str, np.ndarray]:
-        """`save_policy` stores the keys that start with "policy/", and `fit` logs "log/"."""
-        overfitting, harm, rows = self.overfitting, self.harm, self.history.to_rows()
-        padding = (0, HISTORY_LENGTH - len(rows)), (0, 0)
-        values = {
-            **{f"policy/{field}": value for field, value in self.settings._asdict().items()},
-            "policy/overfitting": overfitting.value,
-            "log/overfit_gap": overfitting.value,
-            "policy/held_out_error": overfitting.held_out_error,
-            "run/training_scores": overfitting.training_scores,
-            "run/held_out_scores": overfitting.held_out_scores,
-            "run/balanced_scores": overfitting.balanced_scores,
-            "run/class_counts": overfitting.class_counts,
-            "policy/harm": harm.value,
-            "policy/standard_error": harm.standard_error,
-            "policy/worst_class": harm.worst_class,
-            "policy/is_applicable": harm.is_applicable,
-            "run/measurements": harm.measurements,
-            **{f"run/{field}": value for field, value in self.schedule._asdict().items()},
-            **self.hold_out.to_dict(),
-            "run/history": np.pad(rows, padding, constant_values=-1),
-        }
+        rows = self.history.to_rows()
+        rows = np.pad(rows, ((0, HISTORY_LENGTH - len(rows)), (0, 0)), constant_values=-1)
+        values = {"run/history": rows, "log/overfit_gap": self.overfitting.value}  # `fit` logs it
+        for record in self[:-1]:
+            values.update(zip(_KEYS[type(record)], record, strict=True))
         return {key: np.asarray(value) for key, value in values.items()}

@@ -8,11 +8,10 @@ import numpy as np
 
 from keras_selectaugment.backend.host import broadcast_from_first_process
 from keras_selectaugment.selectors.adaptive.report import AveragingGain
-from keras_selectaugment.selectors.monitoring import Samples
-from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.selectors.monitoring import Samples, Scorer
+from keras_selectaugment.selectors.protocol import TrainingProgress
 from keras_selectaugment.tasks.base import ClassScores
-from keras_selectaugment.training.fit.backend import Backend
-from keras_selectaugment.training.fit.scoring import StepScorer
+from keras_selectaugment.training.backend import Backend
 from keras_selectaugment.training.weight_average import WeightAverage
 
 _MIN_SNAPSHOT_INTERVAL = 8  # steps; a snapshot costs up to a fifth of a small network's step
@@ -75,7 +74,7 @@ class EvaluationWeights:
         average = self.average
         average.adopt_changes(backend)
         interval = max(_MIN_SNAPSHOT_INTERVAL, _SNAPSHOT_SPACING * average.counters.age)
-        if average.count_steps_since_snapshot(step) >= interval:
+        if step - average.step >= interval:
             average.add_snapshot(backend, step, self.ema_momentum)
         # With validation data, the first batch only gives the size at which samples are scored.
         required_count = 1 if self.validation else _TEST_SIZE
@@ -96,7 +95,7 @@ class EvaluationWeights:
         self.average.add_snapshot(backend, step, self.ema_momentum)
         return self.average.use_recent_statistics(backend)
 
-    def end_epoch(self, backend: Backend, step: int, scorer: StepScorer | None) -> None:
+    def end_epoch(self, backend: Backend, step: int, scorer: Scorer | None) -> None:
         """Give the variables the evaluation weights. Without a `scorer`, the last test stands."""
         average, self.is_training = self.average, False
         average.adopt_changes(backend)
@@ -126,7 +125,7 @@ class EvaluationWeights:
         has_ema = self.ema_momentum is not None
         return self.swaps_ema if has_ema else bool(self.average.counters.uses_average)
 
-    def _test_average(self, backend: Backend, scorer: StepScorer) -> None:
+    def _test_average(self, backend: Backend, scorer: Scorer) -> None:
         samples = self.validation or Samples.concatenate(self.batches)
         indices = np.arange(len(samples))[:_TEST_SIZE]
 

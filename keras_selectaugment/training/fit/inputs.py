@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.backend import feeding
-from keras_selectaugment.training.fit.checks import check_structure
+from keras_selectaugment.backend.kernels import map_tensors
 from keras_selectaugment.training.layout import find_image_path, get_entry
 from keras_selectaugment.training.shuffling import Shuffler
 
@@ -55,8 +55,34 @@ def replace_callbacks(fit_kwargs: FitArguments, callbacks: list) -> FitArguments
 
 
 def is_stream(x: Any, y: Any) -> bool:
-    """Return whether `x` yields batches."""
     return y is None and not keras.tree.is_nested(x) and not hasattr(x, "shape")
+
+
+def check_structure(images: Any, y: Any) -> None:
+    """Raise `ValueError` unless `images` can be a batch of images, and `y` their targets."""
+    if y is None:
+        raise ValueError(
+            "SelectAugment needs labels: pass x and y, or batches of (x, y). Without labels, apply "
+            "a layer from `ksa.augment` to the data instead."
+        )
+    if not hasattr(images, "shape"):
+        raise ValueError(f"x must hold an array of images. Received: {type(images).__name__}")
+    for targets in keras.tree.flatten(y):
+        dtype = str(getattr(targets, "dtype", ""))
+        if any(kind in dtype for kind in ("str", "object", "<U", "|S", "bytes")):
+            raise ValueError(
+                "The labels are text. Convert them to class indices from 0, for example with "
+                "np.unique(y, return_inverse=True) or keras.layers.StringLookup, or to one-hot."
+            )
+    if getattr(images.shape, "rank", 0) is None:
+        return
+    if len(images.shape) not in (3, 4):
+        raise ValueError(
+            f"x has shape {tuple(images.shape)}, which is not a batch of images. Expected (batch, "
+            "height, width), (batch, height, width, channels) or (batch, channels, height, width)."
+        )
+    if images.shape[0] == 0:
+        raise ValueError("x holds no images.")
 
 
 def check_declared_structure(classifier: keras.Model, x: Any, y: Any) -> None:
@@ -85,11 +111,8 @@ def apply_validation_split(fit_kwargs: FitArguments) -> FitArguments:
             f"`validation_split` must leave at least one of the {sample_count} samples for "
             f"training and one for validation. Received: validation_split={fraction}"
         )
-
-    def slice_arrays(indices: slice) -> tuple:
-        return keras.tree.map_structure(lambda a: None if a is None else a[indices], arrays)
-
-    training, validation = map(slice_arrays, (slice(training_count), slice(training_count, None)))
+    training = map_tensors(lambda array: array[:training_count], arrays)
+    validation = map_tensors(lambda array: array[training_count:], arrays)
     split = {"validation_data": validation, "validation_split": 0.0}
     return fit_kwargs | split | dict(zip(keys, training, strict=True))
 
@@ -146,15 +169,10 @@ def shuffle_arrays(fit_kwargs: FitArguments, seed: int) -> tuple[FitArguments, S
         return fit_kwargs, None  # Keras raises the error
     steps = fit_kwargs["steps_per_epoch"]
     batch_size = fit_kwargs["batch_size"] or (math.ceil(sample_count / steps) if steps else 32)
-    shuffler = Shuffler(
-        sample_count,
-        batch_size,
-        seed,
-        steps,
-        fill_remainder=needs_static_shapes,
-        shuffle=is_shuffled,
-    )
-    static_batch_size = batch_size if needs_static_shapes or not sample_count % batch_size else None
-    stream = feeding.build_batch_stream(arrays, shuffler, static_batch_size)
+    options = {"fill_remainder": needs_static_shapes, "shuffle": is_shuffled}
+    shuffler = Shuffler(sample_count, batch_size, seed, steps, **options)
+    static_size = batch_size if needs_static_shapes or not sample_count % batch_size else None
+    steps, get_indices = len(shuffler), shuffler.get_batch_indices
+    stream = feeding.build_batch_stream(arrays, get_indices, steps, static_size)
     consumed = dict.fromkeys(["y", "sample_weight", "class_weight", "steps_per_epoch"])
     return fit_kwargs | consumed | {"x": stream, "shuffle": False}, shuffler

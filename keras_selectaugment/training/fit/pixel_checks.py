@@ -29,11 +29,7 @@ _DRY_RUN_COUNT = 8  # a layer is refused only if this many dry runs all change t
 
 
 def check_images(
-    layout: Layout,
-    chains: Sequence[Chain],
-    batches: Iterable,
-    validation: Sequence = (),
-    range_advice: str = "",
+    layout: Layout, chains: list[Chain], batches: Iterable, validation: list, range_advice: str
 ) -> None:
     """Raise `ValueError` for pixels that are non-finite, out of range or on two scales.
 
@@ -42,25 +38,20 @@ def check_images(
     """
     validation_samples = [subsample(layout, batch) for batch in validation]
     training_samples: list[np.ndarray] = []
-    non_finite_errors = [
-        error for batch in validation for error in _describe_non_finite(batch, "validation")
-    ][:1]
+    non_finite_errors = [e for x in validation for e in _describe_non_finite(x, "validation")][:1]
     for batch in itertools.islice(batches, MAX_BATCH_COUNT):
         training_samples.append(subsample(layout, batch))
         non_finite_errors += _describe_non_finite(batch, "training")
         errors = list(itertools.islice(_describe_range_errors(chains, training_samples), 1))
         errors += [range_advice] if errors and range_advice else []
-        if validation_samples and have_different_scales(
-            pool_pixels(training_samples), pool_pixels(validation_samples)
-        ):
+        pixels = pool_pixels(training_samples)
+        if validation_samples and have_different_scales(pixels, pool_pixels(validation_samples)):
             errors.append(
                 f"The training pixels run {_format_range(training_samples)}, and the validation "
                 f"pixels {_format_range(validation_samples)}. "
                 "Scale both alike, or scale inside the classifier."
             )
-        if non_finite_errors or (
-            not errors and np.ptp(pool_pixels(training_samples).astype("float32")) > 0
-        ):
+        if non_finite_errors or (not errors and np.ptp(pixels.astype("float32")) > 0):
             break
     if non_finite_errors or errors:
         raise ValueError(" ".join(non_finite_errors + errors))

@@ -1,5 +1,6 @@
 """`FitSession`: the state of one `fit`, and what happens around its steps."""
 
+import collections
 import contextlib
 import logging
 import math
@@ -11,17 +12,17 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.backend.host import broadcast_from_first_process
-from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Monitor, Samples
-from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.selectors import Adaptive
+from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
+from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Samples, Scorer
+from keras_selectaugment.selectors.protocol import TrainingProgress
 from keras_selectaugment.tasks.inference import describe_inference
+from keras_selectaugment.training.backend import Backend
 from keras_selectaugment.training.fit import inputs, validation
-from keras_selectaugment.training.fit.backend import Backend, Lookahead
+from keras_selectaugment.training.fit.callbacks import NonFiniteCallback, PlateauReferences
 from keras_selectaugment.training.fit.evaluation_weights import EvaluationWeights
 from keras_selectaugment.training.fit.inputs import FitArguments
 from keras_selectaugment.training.fit.inspection import Inspection, inspect_batches
-from keras_selectaugment.training.fit.non_finite import NonFiniteCallback
-from keras_selectaugment.training.fit.plateaus import PlateauReferences
-from keras_selectaugment.training.fit.scoring import StepScorer
 from keras_selectaugment.training.network_layers import SAMPLE_COUNT, find_random_layers
 from keras_selectaugment.training.shuffling import Shuffler
 from keras_selectaugment.training.step import Step
@@ -44,13 +45,13 @@ class FitSession(keras.callbacks.Callback):
         self.wrapper, self.run, self.cache = model, model.selection, cache
         self.inspection = inspection  # that of the previous session, until this one has its own
         self.inspected_loss: tuple = ()  # holds the loss for which this session was inspected
-        self.lookahead, self.is_verbose, self.epoch_step = Lookahead(), False, 0
+        self.lookahead, self.is_verbose, self.epoch_step = collections.deque[Any](), False, 0
         self.validation_batches: Sequence[tuple] = ()  # the first ones, until they are inspected
         self.validation_samples: Samples | None = None
         self.layer_samples: Samples | None = None  # on which `report` measures the random layers
         self.holds_out = False  # whether the selector needs held-out samples, and has no others
         self.shuffler: Shuffler | None = None
-        self.monitor: Monitor | None = None
+        self.monitor: AdaptiveMonitor | None = None
         self.weights: EvaluationWeights | None = None
         self.plateaus = PlateauReferences(())
 
@@ -62,7 +63,8 @@ class FitSession(keras.callbacks.Callback):
 
     def get_step(self, x: Any) -> Step:
         """Return the step for the inputs `x`, whose images may differ in size from the first."""
-        return self.cache.get_resized_step(self.step, self.step.layout.get_images(x).shape[1:])
+        shape = tuple(self.step.layout.get_images(x).shape[1:])
+        return self.cache.get_resized_step(self.step, shape)
 
     # Before Keras's `fit`, and after it.
 
@@ -81,7 +83,7 @@ class FitSession(keras.callbacks.Callback):
             raise
         finally:
             self.monitor = self.weights = self.validation_samples = self.shuffler = None
-            self.validation_batches, self.lookahead = (), Lookahead()
+            self.validation_batches, self.lookahead = (), collections.deque()
             self.plateaus = PlateauReferences(())
 
     def _prepare_arrays(self, fit_kwargs: FitArguments) -> FitArguments:
@@ -114,7 +116,7 @@ class FitSession(keras.callbacks.Callback):
         uses_held_out_data = self.wrapper.selector.uses_held_out_data
         if uses_held_out_data or self.run.average:
             fit_kwargs, self.validation_samples = validation.sample_validation_data(
-                fit_kwargs, self.wrapper.copy_to_host
+                fit_kwargs, self.wrapper.build_backend().copy_to_host
             )
             self.holds_out = uses_held_out_data and self.validation_samples is None
         return fit_kwargs
@@ -125,7 +127,7 @@ class FitSession(keras.callbacks.Callback):
             self.weights = EvaluationWeights(
                 self.run.average, self.wrapper.optimizer, self.validation_samples, user_callbacks
             )
-        if selector.uses_held_out_data:
+        if isinstance(selector, Adaptive):
             trainable_count, count = (
                 sum(math.prod(weight.shape) for weight in weights)
                 for weights in (classifier.trainable_weights, classifier.weights)
@@ -136,7 +138,8 @@ class FitSession(keras.callbacks.Callback):
             plan = FitPlan(
                 self.validation_samples, may_stop, trainable_count / count if count else 1
             )
-            self.monitor = selector.build_monitor(self.cache.arguments.build_action_space(), plan)
+            rule = selector.build_rule(self.cache.arguments.build_action_space())
+            self.monitor = AdaptiveMonitor(rule, plan)
 
     def _add_callbacks(self, fit_kwargs: FitArguments) -> FitArguments:
         # Keras gives no `params` to the members of a user's `CallbackList`.
@@ -201,7 +204,7 @@ class FitSession(keras.callbacks.Callback):
     def before_step(self, backend: Backend) -> None:
         """Run before each execution of the step. Unless work is due, the device does not wait."""
         if self.needs_inspection():
-            self.lookahead = Lookahead()  # without a batch that `train_on_batch` has refused
+            self.lookahead.clear()  # without a batch that `train_on_batch` has refused
             self.inspect(backend.peek_local())
         if self.weights and self.inspection:
             if not self.weights.is_training:
@@ -223,7 +226,7 @@ class FitSession(keras.callbacks.Callback):
         self.run.set_progress(epoch_steps=self.run.get_progress()["epoch_step"])
         if self.monitor:
             self._update_state(self.monitor.end_epoch)
-            self.plateaus.end_epoch(self.monitor.get_epoch_amount())
+            self.plateaus.end_epoch(self.monitor.epoch_amount)
 
     def on_train_end(self, logs: Any = None) -> None:
         self.run.set_progress(epoch=0, epochs=0, epoch_step=0)
@@ -257,10 +260,22 @@ class FitSession(keras.callbacks.Callback):
             scorer = self._build_scorer(backend) if tests else None
             self.weights.end_epoch(backend, self.run.get_progress()["step"], scorer)
 
-    def _build_scorer(self, backend: Backend) -> StepScorer:
-        return StepScorer(self.step, self.cache, self.run.read_state(backend.read), backend)
+    def _build_scorer(self, backend: Backend) -> Scorer:
+        """Validation images may have another size than training images, and so another step."""
+        step, state = self.step, self.run.read_state(backend.read)
 
-    def _run_monitor(self, monitor: Monitor, backend: Backend) -> None:
+        def score_batch(data: tuple, *arguments: Any) -> tuple:
+            score = backend.compile_score(self.get_step(data[0]))
+            return score((step.layout.select_inputs(data[0]), *data[1:]), *arguments)
+
+        def find_held_out(data: tuple) -> Any:
+            data = step.layout.select_inputs(data[0]), *data[1:]
+            return ops.convert_to_numpy(self.get_step(data[0]).find_held_out(state, data)[0])
+
+        shape = step.chains.members[0].output_spec.shape
+        return Scorer(step.actions, step.task.class_heads, shape, score_batch, find_held_out)
+
+    def _run_monitor(self, monitor: AdaptiveMonitor, backend: Backend) -> None:
         batches, scorer = backend.peek_execution(), self._build_scorer(backend)
         samples = Samples.concatenate(list(map(Samples.from_data, batches)))
         if self.has_random_layers and len(self.layer_samples or ()) < SAMPLE_COUNT:
@@ -268,7 +283,7 @@ class FitSession(keras.callbacks.Callback):
                 [*filter(None, [self.layer_samples]), samples]
             )
             self.layer_samples = kept.take(np.arange(len(kept))[:SAMPLE_COUNT])
-        values = {key: ops.convert_to_numpy(value) for key, value in scorer.state.items()}
+        values = self.run.read_state(lambda variable: ops.convert_to_numpy(backend.read(variable)))
         with contextlib.ExitStack() as stack:
             if self.weights and monitor.may_score(self.epoch_step):
                 step = self.epoch_start.step + self.epoch_step
@@ -279,5 +294,4 @@ class FitSession(keras.callbacks.Callback):
 
     def _update_state(self, update: Callable[[Arrays], Arrays]) -> None:
         values = self.run.to_numpy()
-        for variable, value in self.run.find_changes(values, update(values)):
-            variable.assign(value)
+        self.wrapper.build_backend().assign(self.run.find_changes(values, update(values)))

@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_selectaugment.backend import feeding
+from keras_selectaugment.backend.kernels import map_tensors
 from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT
 from keras_selectaugment.selectors.monitoring import RawBatch, Samples
 from keras_selectaugment.tasks.base import Task
@@ -47,13 +48,8 @@ def sample_validation_data(
     # In the order of a checksum, so that a sample of a shuffled stream has one id in every `fit`.
     pixels = max(keras.tree.flatten(samples.data[0]), key=np.size)
     order = np.argsort([zlib.crc32(image.tobytes()) for image in pixels], kind="stable")
-    return fit_kwargs, Samples.from_data(
-        keras.tree.map_structure(_narrow, samples.take(order).data)
-    )
-
-
-def _narrow(array: np.ndarray | None) -> np.ndarray | None:
-    return array.astype("float32") if array is not None and array.dtype == "float64" else array
+    data = map_tensors(lambda a: a.astype("float32") if a.dtype == "float64" else a, samples.data)
+    return fit_kwargs, Samples.from_data(map_tensors(lambda array: array[order], data))
 
 
 def _compute_capacity(samples: Samples) -> int:

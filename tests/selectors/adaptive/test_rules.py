@@ -11,10 +11,14 @@ from keras_selectaugment.selectors.adaptive.config import Config
 from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
 from keras_selectaugment.selectors.adaptive.rules import build_rule
 from keras_selectaugment.selectors.adaptive.selector import SettingsSampler, find_held_out
-from keras_selectaugment.selectors.adaptive.state import AdaptiveState, HoldOut
+from keras_selectaugment.selectors.adaptive.state import AdaptiveState
 from keras_selectaugment.selectors.monitoring import FitPlan
-from keras_selectaugment.selectors.progress import TrainingProgress
-from keras_selectaugment.selectors.protocol import ActionSpace, Choice, Observation
+from keras_selectaugment.selectors.protocol import (
+    ActionSpace,
+    Choice,
+    Observation,
+    TrainingProgress,
+)
 
 MIRROR, SHIFT, ROTATE = map(NAMES.index, ("mirror", "shift", "rotate"))
 
@@ -37,14 +41,9 @@ def compute_settings(*args, **kwargs):
 
 
 def sample_choice(rule, state, classes):
-    observation = Observation(None, ops.convert_to_tensor(np.int32(classes)[:, None]), None)
-    seed = ops.arange(2, dtype="int32")
-    choice, _ = SettingsSampler(rule).act(
-        {key: ops.array(value, "float32") for key, value in state.to_dict().items()},
-        observation,
-        Choice(),
-        seed,
-    )
+    values = {key: ops.array(value, "float32") for key, value in state.to_dict().items()}
+    seed, classes = ops.arange(2, dtype="int32"), ops.convert_to_tensor(np.int32(classes)[:, None])
+    choice, _ = SettingsSampler(rule).act(Observation(values, seed, None, classes, None), Choice())
     return Choice(*(None if field is None else np.array(field) for field in choice))
 
 
@@ -175,7 +174,7 @@ def test_hold_out_ignores_order_shrinks_monotonically_and_leaves_every_class_a_s
     images = np.random.default_rng(0).integers(0, 256, (1000, 8, 8, 1)).astype("float32")
 
     def compute_mask(fraction, order=slice(None), classes=np.zeros((1000, 1), "int32")):  # noqa: B008
-        state = HoldOut(fraction, ops.zeros(CLASS_BUCKETS))
+        state = {"run/hold_out_fraction": fraction, "run/trained_classes": ops.zeros(CLASS_BUCKETS)}
         return np.array(find_held_out(state, *map(ops.array, (images[order], classes)))[0]) >= 0
 
     mask = compute_mask(0.1)

@@ -13,7 +13,7 @@ from keras_selectaugment import rng
 from keras_selectaugment.selectors import protocol
 from keras_selectaugment.selectors.paper import algorithm
 from keras_selectaugment.selectors.paper.perceptron import compute_entropy, sample_actions
-from keras_selectaugment.selectors.progress import TrainingProgress
+from keras_selectaugment.selectors.protocol import TrainingProgress
 from keras_selectaugment.tasks.base import MixedTargets, SampleScores
 from keras_selectaugment.tasks.classification import Classification
 

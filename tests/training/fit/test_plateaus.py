@@ -5,7 +5,7 @@ import types
 import keras
 import pytest
 
-from keras_selectaugment.training.fit.plateaus import PlateauReferences
+from keras_selectaugment.training.fit.callbacks import PlateauReferences
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The callback that stops a `fit` before non-finite values reach a checkpoint."""
+"""What protects a user's callbacks: from non-finite weights, and from false plateaus."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -52,3 +52,29 @@ class NonFiniteCallback(keras.callbacks.Callback):
             "`fit` stopped before a checkpoint could store the corrupted weights: reload the last "
             "one. To stop without an error, pass `keras.callbacks.TerminateOnNaN()`."
         )
+
+
+class PlateauReferences:
+    """A training metric is computed on augmented batches, so it worsens when they get harder.
+
+    A callback that monitors one compares each epoch with its best one. If this epoch was augmented
+    more, the two are not comparable, and this epoch becomes the reference.
+    """
+
+    def __init__(self, user_callbacks: Iterable[keras.callbacks.Callback]) -> None:
+        types = keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau
+        self.reference_amounts = {
+            callback: 0.0
+            for callback in user_callbacks
+            if isinstance(callback, types) and not callback.monitor.startswith("val_")
+        }
+        self.previous_amount = 0.0
+
+    def end_epoch(self, amount: float) -> None:
+        """Run before those callbacks, with the `amount` of augmentation in this epoch."""
+        for callback in self.reference_amounts:
+            if callback.wait == 0:  # the previous epoch was its best
+                self.reference_amounts[callback] = self.previous_amount
+            if amount > self.reference_amounts[callback]:
+                callback.best = None
+        self.previous_amount = amount
