@@ -14,7 +14,7 @@ from keras_selectaugment.backend.private import call_compute_loss, copy_training
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import Selector
 from keras_selectaugment.selectors.adaptive.report import Report
-from keras_selectaugment.storage import h5_file, model_file
+from keras_selectaugment.storage import model_file
 from keras_selectaugment.storage.stored_model import StoredModel
 from keras_selectaugment.tasks.base import MixedTargets, Task, build_metric_inputs
 from keras_selectaugment.tasks.classification import Classification
@@ -30,7 +30,7 @@ from keras_selectaugment.training.fit.session import FitSession
 from keras_selectaugment.training.layout import infer_layout, infer_layout_from_shapes
 from keras_selectaugment.training.preprocessing import Preprocessing
 from keras_selectaugment.training.run_variables import EpochLogs
-from keras_selectaugment.training.step_cache import StepCache
+from keras_selectaugment.training.step import StepCache
 
 
 class Selection(NamedTuple):
@@ -86,6 +86,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         self._preprocessing = Preprocessing(classifier, arguments)
         self.selection = model_file.RunState(arguments, average_weights, self.build_backend())
         self.epoch_logs = EpochLogs(self.selection.keys)
+        self.extra_log_names = self.epoch_logs.names
         self._session = FitSession(self, StepCache(arguments))
         if arguments.normalizations:
             self.normalizations = arguments.normalizations  # so that their statistics are saved
@@ -163,7 +164,7 @@ class SelectAugment(ClassifierProxy, StoredModel, Trainer):
         fit_kwargs = inputs.bind_arguments(super().fit, args, kwargs)
         self._session = FitSession(self, self._session.cache, self._session.inspection)
         with self._session.prepare_fit(fit_kwargs) as prepared_kwargs:
-            h5_file.check_checkpoints(self, self._preprocessing, inputs.get_callbacks(fit_kwargs))
+            self._check_checkpoints(inputs.get_callbacks(fit_kwargs))
             return super().fit(**prepared_kwargs)
 
     # Inspection.

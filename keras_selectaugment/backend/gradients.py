@@ -11,7 +11,6 @@ from keras_selectaugment.rng import Tensor
 
 
 def compute_gradient(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Return the gradient of the scalar `fn(x)` with respect to `x`."""
     if JAX:
         import jax
 

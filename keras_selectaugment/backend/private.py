@@ -38,12 +38,10 @@ _function_ids = itertools.count(2**48)  # beyond any that TensorFlow assigns
 class KeepsStepLogs(keras.Model):
     """Keras ends an epoch on the metrics' results only if the step logs no other key."""
 
-    def get_extra_log_names(self) -> Collection[str]:
-        """Return the keys of the step's logs that do not count for that rule."""
-        raise NotImplementedError
+    extra_log_names: Collection[str] = ()  # the keys that do not count for that rule
 
     def _get_metrics_result_or_logs(self, logs: Any) -> dict:
-        extra = {key: logs[key] for key in self.get_extra_log_names() if key in logs}
+        extra = {key: logs[key] for key in self.extra_log_names if key in logs}
         other = {key: value for key, value in logs.items() if key not in extra}
         return super()._get_metrics_result_or_logs(other) | extra
 

@@ -45,14 +45,6 @@ class Samples:
         return len(self.ids)
 
 
-class FitPlan(NamedTuple):
-    """What is known of a `fit` before it starts."""
-
-    validation: Samples | None  # a subset of the validation data
-    may_stop_early: bool
-    trainable_fraction: float  # of the classifier's parameters
-
-
 class Scorer(NamedTuple):
     """The classifier with its current weights, in inference mode."""
 

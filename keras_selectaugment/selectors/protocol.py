@@ -22,8 +22,6 @@ FEATURE_WIDTH = 64
 
 
 class ActionSpace(NamedTuple):
-    """The operations that a selector chooses from."""
-
     names: tuple[str, ...]  # of the members of the pool, or of the operations of a `Tuned` layer
     is_tuned: bool = False  # a sample gets a magnitude for each operation, not one member
     never: frozenset[str] = frozenset()  # operations that must not be applied
@@ -68,8 +66,6 @@ class Choice(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What a selector observes of one batch."""
-
     state: State
     seed: Tensor  # each component gets its own
     progress: TrainingProgress

@@ -1,7 +1,6 @@
 """Keras's legacy `.h5` format. It cannot be migrated, so it holds the classifier alone."""
 
 import os
-from collections.abc import Iterable
 from typing import Any
 
 import h5py
@@ -35,15 +34,6 @@ def load_weights(model: keras.Model, path: Any, *args: Any, **kwargs: Any) -> No
         weights = layer.trainable_weights + layer.non_trainable_weights
         for weight, value in zip(weights, values.values(), strict=True):
             weight.assign(value)
-
-
-def check_checkpoints(
-    model: keras.Model, preprocessing: Preprocessing, callbacks: Iterable
-) -> None:
-    """Raise now if a `ModelCheckpoint` would fail at the end of the first epoch."""
-    for callback in callbacks:
-        if isinstance(callback, keras.callbacks.ModelCheckpoint) and is_h5(callback.filepath):
-            build_plain_model(model, preprocessing, callback.filepath)
 
 
 def build_plain_model(model: keras.Model, preprocessing: Preprocessing, path: Any) -> keras.Model:

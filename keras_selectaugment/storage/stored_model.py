@@ -89,6 +89,12 @@ class StoredModel(keras.Model):
                 return plain.save(filepath, *args, **kwargs)
             return super().save(filepath, *args, **kwargs)
 
+    def _check_checkpoints(self, callbacks: list) -> None:
+        """Raise now if a `ModelCheckpoint` would fail at the end of the first epoch."""
+        for each in callbacks:
+            if isinstance(each, keras.callbacks.ModelCheckpoint) and h5_file.is_h5(each.filepath):
+                h5_file.build_plain_model(self, self._preprocessing, each.filepath)
+
     def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         with self._session.use_evaluation_weights():
             return super().save_weights(filepath, *args, **kwargs)

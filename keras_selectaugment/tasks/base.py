@@ -40,7 +40,6 @@ class OutputSample(NamedTuple):
 
     @property
     def loss_name(self) -> str:
-        """The lower-case name of the loss's function or class."""
         loss = getattr(self.loss, "func", self.loss)
         name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
         return name.lower()

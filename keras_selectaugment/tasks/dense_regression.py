@@ -22,9 +22,7 @@ class DenseRegression(PooledRegression):
         if not (sample.has_image_size and sample.has_equal_sizes):
             raise sample.build_shape_error("DenseRegression", "of one shape, at the images' size")
         return dataclasses.replace(
-            super().resolve(sample),
-            has_pixel_targets=True,
-            unsafe_operations=CONTINUOUS_OPERATIONS,
+            super().resolve(sample), has_pixel_targets=True, unsafe_operations=CONTINUOUS_OPERATIONS
         )
 
     def describe(self) -> str:

@@ -15,7 +15,6 @@ from keras_selectaugment.tasks.base import LossKind, MixedTargets, Task, gather_
 
 
 def get_loss_setting(loss: object, name: str, default: object = None) -> object:
-    """Return a setting of `loss`, such as `from_logits`."""
     loss = keras.tree.flatten(loss)[0]
     if isinstance(loss, keras.losses.Loss):
         return getattr(loss, name, loss.get_config().get(name, default))

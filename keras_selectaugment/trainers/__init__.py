@@ -7,10 +7,7 @@ if keras.backend.backend() == "tensorflow":
 elif keras.backend.backend() == "jax":
     from keras_selectaugment.trainers.jax_trainer import StepContext, Trainer  # type: ignore[assignment]
 elif keras.backend.backend() == "torch":
-    from keras_selectaugment.trainers.torch_trainer import (  # type: ignore[assignment]
-        StepContext,
-        Trainer,
-    )
+    from keras_selectaugment.trainers.torch_trainer import StepContext, Trainer  # type: ignore[assignment]
 else:
     raise ImportError(
         f"keras-selectaugment does not run on the {keras.backend.backend()!r} backend. "

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -31,9 +31,6 @@ class BaseTrainer(KeepsStepLogs):
         if self.train_function is None or force:
             self._get_functions = functools.cache(self._build_functions)
             self.train_function = self._train
-
-    def get_extra_log_names(self) -> Sequence[str]:
-        return self.epoch_logs.names
 
     def unwrap_data(self, data: Any) -> Any:
         """Return a training or test batch as the classifier's own step takes it."""

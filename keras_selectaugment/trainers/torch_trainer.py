@@ -29,8 +29,6 @@ class _Backend(Backend):
 
 
 class StepContext(_Backend):
-    """One step's batch and variables."""
-
     replica = 0
 
     def __init__(self, model: "Trainer", data: Any) -> None:

@@ -31,7 +31,6 @@ _STEP_METHODS = "train_step", "test_step", "compute_loss", "compute_metrics"
 
 
 def check_classifier(classifier: Any) -> None:
-    """Raise unless `classifier` is a model that can be called."""
     if not isinstance(classifier, keras.Model):
         raise TypeError(f"`classifier` must be a keras.Model, not {type(classifier).__name__}.")
     if type(classifier).call is keras.Model.call:

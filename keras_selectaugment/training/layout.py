@@ -160,5 +160,4 @@ def infer_layout(classifier: keras.Model, x: Any) -> Layout:
 
 
 def infer_layout_from_shapes(classifier: keras.Model, input_shape: Any) -> Layout:
-    """Return the layout for the `input_shape` that Keras passes to `build`."""
     return infer_layout(classifier, keras.tree.map_shape_structure(keras.KerasTensor, input_shape))

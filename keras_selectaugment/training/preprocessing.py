@@ -68,7 +68,6 @@ class Preprocessing:
         return self.get_chain(layout).inference_stages if self.may_have_stages else []
 
     def modifies_images(self, layout: Layout) -> bool:
-        """Return whether the classifier receives other pixels than the model does."""
         return self.converter is not None or bool(self.get_stages(layout))
 
     def get_input_shape(self, layout: Layout) -> tuple | None:

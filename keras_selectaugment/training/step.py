@@ -5,6 +5,8 @@ leaves the classifier to TensorFlow's faster convolutions; under `jit_compile=Tr
 program.
 """
 
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +22,8 @@ from keras_selectaugment.augment.targets import compose_mixing, merge_batches
 from keras_selectaugment.augment.tuned.operations import TunedPool
 from keras_selectaugment.augment.tuned.sampling import FLIPS, TUNABLE, build_name_mask
 from keras_selectaugment.backend.batch_sizes import jit_static
-from keras_selectaugment.backend.kernels import jit, take
+from keras_selectaugment.backend.host import run_outside_trace
+from keras_selectaugment.backend.kernels import TENSORFLOW, jit, take
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import protocol
 from keras_selectaugment.selectors.adaptive.selector import find_held_out
@@ -38,7 +41,7 @@ from keras_selectaugment.tasks.movers import Mover, Reader
 from keras_selectaugment.training.arguments import Arguments
 from keras_selectaugment.training.features import FeatureSource
 from keras_selectaugment.training.layout import Layout, get_entry
-from keras_selectaugment.training.preprocessing import Chains, Prepared
+from keras_selectaugment.training.preprocessing import Chains, Prepared, build_chains
 
 type AnyPool = Pool | TunedPool
 
@@ -77,8 +80,6 @@ class Batch(NamedTuple):
 
 
 class Step:
-    """The stages for one model's arguments and one `BatchSpec`."""
-
     def __init__(self, arguments: Arguments, spec: BatchSpec, holds_out: bool = False) -> None:
         self.spec, self.layout, self.chains, self.task = spec, spec.layout, spec.chains, spec.task
         self.holds_out = holds_out
@@ -280,3 +281,40 @@ def _build_pooling_matrix(size: int, width: int) -> np.ndarray:
     bins, index = np.arange(width), np.arange(size)[:, None]
     is_in_bin = (index >= bins * size // width) & (index < -(-(bins + 1) * size // width))
     return (is_in_bin / is_in_bin.sum(axis=0)).astype("float32")
+
+
+# TensorFlow never frees a program that XLA has compiled. Models with equal arguments therefore
+# share their compiled stages, which saves most of that over k folds. These hold no network.
+_shared_steps: dict[tuple, Step] = {}
+
+
+def _build_step(arguments: Arguments, spec: BatchSpec, holds_out: bool) -> Step:
+    if not TENSORFLOW or (fingerprint := arguments.compute_fingerprint()) is None:
+        return Step(arguments, spec, holds_out)
+    # Unlike its hash, a task's `repr` has its statistics, which a probe compiles into its stages.
+    task = repr(spec.task) if arguments.selector.probes_each_batch else spec.task
+    key = fingerprint, spec.layout, task, holds_out
+    if key not in _shared_steps:
+        _shared_steps[key] = Step(arguments, spec._replace(feature_source=None), holds_out)
+    step = copy.copy(_shared_steps[key])
+    step.spec, step.task = spec, spec.task
+    return step
+
+
+class StepCache:
+    """A model's steps, so that each is traced once. Keras does not track it."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
+        self.get_step = functools.cache(functools.partial(_build_step, arguments))
+        self.get_resized_step = functools.cache(self._resize_step)
+
+    def _resize_step(self, step: Step, shape: tuple[int, ...]) -> Step:
+        """Return the equivalent of `step` for images of another `shape` in the same stream."""
+        layout = step.layout._replace(shape=shape)
+
+        def build_step() -> Step:
+            spec = step.spec._replace(layout=layout, chains=build_chains(self.arguments, layout))
+            return self.get_step(spec, step.holds_out)
+
+        return step if layout == step.layout else run_outside_trace(build_step)

@@ -94,6 +94,8 @@ class WeightAverage:
         self.recent: Values = {}  # the statistics of the latest batches alone
         self.training: Values = {}  # empty unless the variables hold the evaluation weights
         self.expected: Values = {}  # what the variables hold, unless the user has set them
+        # Set if the optimizer has its own average: only the statistics are averaged, to match it.
+        self.ema_momentum: float | None = None
         self.gain: AveragingGain | None = None  # for the report; it is not stored
         self._before: Values = {}  # the moving statistics at the latest snapshot
         self.step = 0  # of the latest snapshot
@@ -102,13 +104,10 @@ class WeightAverage:
         # JAX frees a variable's buffer in the next step, and PyTorch overwrites it.
         self._copy: Callable[[Values], Values] = _widen_all if TENSORFLOW else jit(_copy)
 
-    def begin_epoch(
-        self, access: Backend, step: int, call_counts: Mapping[int, int], has_weights: bool
-    ) -> None:
+    def begin_epoch(self, access: Backend, step: int, call_counts: Mapping[int, int]) -> None:
         """Put the training weights back into the variables, unless another set is now trainable.
 
         `call_counts` has the calls of each normalization layer in one forward pass, by its id.
-        Without `has_weights`, only the statistics are averaged.
         """
         weights = self.classifier.weights
         indices = {id(variable): index for index, variable in enumerate(weights)}
@@ -117,7 +116,7 @@ class WeightAverage:
             for layer in find_normalizations(self.classifier)
             for variable, limit in ((layer.moving_mean, -np.inf), (layer.moving_variance, 0.0))
         }
-        trainable = self.classifier.trainable_weights if has_weights else []
+        trainable = self.classifier.trainable_weights if self.ema_momentum is None else []
         tracked = {*self.statistics, *(indices[id(variable)] for variable in trainable)}
         self.variables = {index: weights[index] for index in sorted(tracked)}
         if self.training.keys() == tracked and self.recent.keys() == self.statistics.keys():
@@ -128,13 +127,13 @@ class WeightAverage:
             self._restart(self._read_copies(access))
         self._before, self.step = self._read_copies(access, self.statistics), step
 
-    def add_snapshot(self, access: Backend, step: int, momentum: float | None = None) -> None:
-        """Add the training weights after `step` steps. A `momentum` makes the decay exponential."""
+    def add_snapshot(self, access: Backend, step: int) -> None:
+        """Add the training weights after `step` steps."""
         if (span := step - self.step) <= 0 or not self.variables:
             return
         age, statistics = self.counters.age + span, sorted(self.statistics.items())
         weight = span * (_DECAY_EXPONENT + 1) / (age + span * _DECAY_EXPONENT)
-        is_first = age == span
+        is_first, momentum = age == span, self.ema_momentum
         factors = {
             "average": weight if momentum is None or is_first else 1 - momentum**span,
             "recent": 1 if is_first else min(span / _MIN_STATISTICS_STEPS, 1),
@@ -162,8 +161,9 @@ class WeightAverage:
         self.training, self.expected = {}, {}
 
     @contextlib.contextmanager
-    def use_recent_statistics(self, access: Backend) -> Iterator[None]:
-        """Within this context the variables hold `recent`. It must directly follow a snapshot."""
+    def use_recent_statistics(self, access: Backend, step: int) -> Iterator[None]:
+        """Add a snapshot. Within this context, the variables hold its `recent` statistics."""
+        self.add_snapshot(access, step)
         self._assign_copies(access, self.recent)
         try:
             yield

@@ -1,5 +1,6 @@
 """When the default selector probes, holds samples out and cools down. It runs between steps."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,10 +9,11 @@ from keras_selectaugment.selectors.adaptive.config import SLOT_COUNT
 from keras_selectaugment.selectors.adaptive.probing import Probe
 from keras_selectaugment.selectors.adaptive.rules import Rule, build_rule
 from keras_selectaugment.selectors.adaptive.state import AdaptiveState
-from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Samples, Scorer
+from keras_selectaugment.selectors.monitoring import Arrays, Samples, Scorer
 from keras_selectaugment.selectors.protocol import TrainingProgress
 
 
+@dataclasses.dataclass
 class AdaptiveMonitor:
     """Exists for one `fit`, on the host, so that the compiled step only reads the state.
 
@@ -19,12 +21,16 @@ class AdaptiveMonitor:
     them, so a resumed run decides the same.
     """
 
-    def __init__(self, rule: Rule, plan: FitPlan) -> None:
-        self.rule, self.config, self.plan = rule, rule.config, plan
-        self.has_started = False
+    rule: Rule
+    validation: Samples | None  # a subset of the validation data
+    may_stop_early: bool
+    trainable_fraction: float  # of the classifier's parameters
+
+    def __post_init__(self) -> None:
+        self.config, self.has_started = self.rule.config, False
 
     def describe_plan(self) -> str:
-        if self.plan.validation is not None:
+        if self.validation is not None:
             return "overfitting and harm are measured on the validation data."
         return (
             "without validation data, overfitting and harm are measured on up to a tenth of the "
@@ -78,7 +84,7 @@ class AdaptiveMonitor:
         self.state = state
         if not self._may_probe():
             return self._finish(state, epoch_step)
-        held_out = self.plan.validation
+        held_out = self.validation
         if state.hold_out.fraction > 0:
             slots = scorer.find_held_out(batch.data)
             if self._is_collecting() and (slots >= 0).any():
@@ -120,12 +126,12 @@ class AdaptiveMonitor:
         )
         if not state.overfitting.held_out_scores.weight > 0:
             return state
-        sample_count = len(self.plan.validation or ()) or state.harm.measurements.count_samples()
+        sample_count = len(self.validation or ()) or state.harm.measurements.count_samples()
         return self.rule.apply_estimates(state, sample_count)
 
     def _get_probe_rate(self) -> float:
         """Return the samples to score per step. A step costs less if most weights are frozen."""
-        step_cost = (1 + 2 * self.plan.trainable_fraction) / 3
+        step_cost = (1 + 2 * self.trainable_fraction) / 3
         return self.config.probe_fraction * step_cost * self.batch_size
 
     def _compute_interval(self, step: int) -> int:
@@ -143,11 +149,11 @@ class AdaptiveMonitor:
         return (self.progress.epoch - self.first_epoch + fraction) / self.epoch_count
 
     def _compute_hold_out_fraction(self, state: AdaptiveState) -> float:
-        if self.plan.validation is not None or self.progress.frozen:
+        if self.validation is not None or self.progress.frozen:
             return 0.0
         # A model's first epoch trains on every sample, unless a few more are certain to follow:
         # in so short a run, one pass over a sample would already hide most of the overfitting.
-        is_short = 1 < self.epoch_count < 10 and not self.plan.may_stop_early
+        is_short = 1 < self.epoch_count < 10 and not self.may_stop_early
         if state.schedule.epoch_count == 0 and not is_short:
             return 0.0
         progress = (self.progress.epoch - self.first_epoch + 0.5) / self.epoch_count
@@ -161,7 +167,7 @@ class AdaptiveMonitor:
 
     def _may_probe(self) -> bool:
         state = self.state
-        has_held_out = self.plan.validation is not None or state.hold_out.fraction > 0
+        has_held_out = self.validation is not None or state.hold_out.fraction > 0
         has_reference = has_held_out or state.overfitting.held_out_scores.weight > 0
         return bool(has_reference and not state.schedule.is_cooling and not self.progress.frozen)
 

@@ -43,7 +43,6 @@ class Rule(abc.ABC):
         return self.config.max_harm * float(growth * state.overfitting.value)
 
     def get_tested_strength(self, state: AdaptiveState) -> np.ndarray:
-        """Return the strength at which a probe tests each operation."""
         is_limited = self.is_continuous & ~self.is_always
         return np.where(
             is_limited, np.maximum(state.settings.strength, self.config.min_probe_strength), 1.0

@@ -50,8 +50,6 @@ class ClassCounts(NamedTuple):
 
 
 class Overfitting(NamedTuple):
-    """The estimate of overfitting, and the decayed sums that it follows from."""
-
     value: float
     held_out_error: float  # 1 minus the mean held-out confidence
     training_scores: ScoreSums
@@ -82,8 +80,6 @@ class Measurements(NamedTuple):
 
 
 class Harm(NamedTuple):
-    """The estimate of each operation's harm, and the measurements that it follows from."""
-
     value: np.ndarray  # per unit of strength; for a flip, on the classes that it does not corrupt
     standard_error: np.ndarray  # `UNMEASURED` at first, and 0 if it is unknown
     worst_class: np.ndarray  # the class that is harmed most, or -1 if no class's test shows one
@@ -92,8 +88,6 @@ class Harm(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The position in the run."""
-
     epoch_count: float = 0  # epochs begun in the life of the model
     first_epoch: float = 0  # of the current `fit`, or of the interrupted one that it resumes
     last_epoch: float = 0  # its `epochs`
@@ -103,8 +97,6 @@ class Schedule(NamedTuple):
 
 
 class HoldOut(NamedTuple):
-    """Which training samples are held out."""
-
     fraction: float  # in this epoch
     trained_classes: np.ndarray  # (CLASS_BUCKETS,): above 0 once a class has a trained sample
 
@@ -150,8 +142,6 @@ _KEYS: dict[Any, list[str]] = {
 
 
 class AdaptiveState(NamedTuple):
-    """All of the above, on the host."""
-
     settings: Settings
     overfitting: Overfitting
     harm: Harm

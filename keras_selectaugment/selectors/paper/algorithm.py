@@ -133,8 +133,6 @@ def compute_actor_loss(log_probabilities: Tensor, action_mask: Tensor, advantage
 
 
 class A2C:
-    """An actor and a critic of the same widths."""
-
     def __init__(self, name: str, widths: tuple, actions: int, weight_decay: float = 0.0) -> None:
         self.actor = perceptron.Perceptron(f"{name}_actor", (*widths, actions), weight_decay)
         self.critic = perceptron.Perceptron(f"{name}_critic", (*widths, 1), weight_decay)

@@ -53,8 +53,8 @@ class EvaluationWeights:
     ) -> None:
         self.average, self.validation, self.is_training = average, validation, False
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-        # The optimizer then has its own average, and the statistics are averaged to match it.
-        self.ema_momentum = optimizer.ema_momentum if getattr(optimizer, "use_ema", False) else None
+        self.has_ema = getattr(optimizer, "use_ema", False)
+        average.ema_momentum = optimizer.ema_momentum if self.has_ema else None
         self.swaps_ema = any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in user_callbacks)
         self.watches_steps = any(map(_may_set_weights, user_callbacks))
 
@@ -62,11 +62,10 @@ class EvaluationWeights:
         self, backend: Backend, progress: TrainingProgress, call_counts: Mapping[int, int]
     ) -> None:
         """Run before the first step, and so after the `on_epoch_begin` of the user's callbacks."""
-        has_weights = self.ema_momentum is None
-        self.average.begin_epoch(backend, progress.step, call_counts, has_weights)
+        self.average.begin_epoch(backend, progress.step, call_counts)
         age, tested_age, _ = self.average.counters
         spacing = _LAST_TEST_SPACING if progress.epoch + 1 == progress.epochs else _TEST_SPACING
-        self.is_test_due = has_weights and age + progress.epoch_steps >= spacing * tested_age
+        self.is_test_due = not self.has_ema and age + progress.epoch_steps >= spacing * tested_age
         self.batches: list[Samples] = []
         self.is_training = True
 
@@ -75,7 +74,7 @@ class EvaluationWeights:
         average.adopt_changes(backend)
         interval = max(_MIN_SNAPSHOT_INTERVAL, _SNAPSHOT_SPACING * average.counters.age)
         if step - average.step >= interval:
-            average.add_snapshot(backend, step, self.ema_momentum)
+            average.add_snapshot(backend, step)
         # With validation data, the first batch only gives the size at which samples are scored.
         required_count = 1 if self.validation else _TEST_SIZE
         if self.is_test_due and sum(map(len, self.batches)) < required_count:
@@ -86,27 +85,18 @@ class EvaluationWeights:
         if self.watches_steps:
             self.average.record_values(backend, is_complete=may_be_last)
 
-    def use_recent_statistics(
-        self, backend: Backend, step: int
-    ) -> contextlib.AbstractContextManager:
-        """Return a context in which the variables hold the statistics of the latest batches."""
-        if not self.average.statistics:
-            return contextlib.nullcontext()
-        self.average.add_snapshot(backend, step, self.ema_momentum)
-        return self.average.use_recent_statistics(backend)
-
     def end_epoch(self, backend: Backend, step: int, scorer: Scorer | None) -> None:
         """Give the variables the evaluation weights. Without a `scorer`, the last test stands."""
         average, self.is_training = self.average, False
         average.adopt_changes(backend)
-        average.add_snapshot(backend, step, self.ema_momentum)
+        average.add_snapshot(backend, step)
         if scorer and self.batches:
             self._test_average(backend, scorer)
         average.swap_in(backend, self._uses_average())
 
     def end_fit(self, backend: Backend) -> None:
         """Keras has just replaced the weights by the optimizer's average, if it has one."""
-        if self.ema_momentum is not None and self.average.training:
+        if self.has_ema and self.average.training:
             self.average.adopt_changes(backend)
             self.average.swap_in(backend, uses_average=True)
 
@@ -122,8 +112,7 @@ class EvaluationWeights:
             self.after_step(backend, may_be_last=True)
 
     def _uses_average(self) -> bool:
-        has_ema = self.ema_momentum is not None
-        return self.swaps_ema if has_ema else bool(self.average.counters.uses_average)
+        return self.swaps_ema if self.has_ema else bool(self.average.counters.uses_average)
 
     def _test_average(self, backend: Backend, scorer: Scorer) -> None:
         samples = self.validation or Samples.concatenate(self.batches)

@@ -22,16 +22,13 @@ from keras_selectaugment.training.fit.inputs import check_structure, convert_to_
 from keras_selectaugment.training.fit.pixel_checks import subsample
 from keras_selectaugment.training.layout import Layout, find_image_path, get_entry, infer_layout
 from keras_selectaugment.training.preprocessing import Chains, build_chains
-from keras_selectaugment.training.step import BatchSpec, Step
-from keras_selectaugment.training.step_cache import StepCache
+from keras_selectaugment.training.step import BatchSpec, Step, StepCache
 from keras_selectaugment.training.weight_average import find_normalizations
 
 _EXAMPLE_COUNT = 8
 
 
 class Inspection(NamedTuple):
-    """What the first batches have shown."""
-
     step: Step
     # The first samples, for the report's figure.
     images: np.ndarray

@@ -14,7 +14,7 @@ from keras import ops
 from keras_selectaugment.backend.host import broadcast_from_first_process
 from keras_selectaugment.selectors import Adaptive
 from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
-from keras_selectaugment.selectors.monitoring import Arrays, FitPlan, Samples, Scorer
+from keras_selectaugment.selectors.monitoring import Arrays, Samples, Scorer
 from keras_selectaugment.selectors.protocol import TrainingProgress
 from keras_selectaugment.tasks.inference import describe_inference
 from keras_selectaugment.training.backend import Backend
@@ -25,8 +25,7 @@ from keras_selectaugment.training.fit.inputs import FitArguments
 from keras_selectaugment.training.fit.inspection import Inspection, inspect_batches
 from keras_selectaugment.training.network_layers import SAMPLE_COUNT, find_random_layers
 from keras_selectaugment.training.shuffling import Shuffler
-from keras_selectaugment.training.step import Step
-from keras_selectaugment.training.step_cache import StepCache
+from keras_selectaugment.training.step import Step, StepCache
 
 logger = logging.getLogger("keras_selectaugment")
 
@@ -135,11 +134,9 @@ class FitSession(keras.callbacks.Callback):
             self.plateaus = PlateauReferences(user_callbacks)
             self.has_random_layers = bool(find_random_layers(classifier))
             may_stop = any(isinstance(c, keras.callbacks.EarlyStopping) for c in user_callbacks)
-            plan = FitPlan(
-                self.validation_samples, may_stop, trainable_count / count if count else 1
-            )
+            fraction = trainable_count / count if count else 1
             rule = selector.build_rule(self.cache.arguments.build_action_space())
-            self.monitor = AdaptiveMonitor(rule, plan)
+            self.monitor = AdaptiveMonitor(rule, self.validation_samples, may_stop, fraction)
 
     def _add_callbacks(self, fit_kwargs: FitArguments) -> FitArguments:
         # Keras gives no `params` to the members of a user's `CallbackList`.
@@ -160,7 +157,6 @@ class FitSession(keras.callbacks.Callback):
         return self.inspected_loss != (self.wrapper.loss,)
 
     def inspect(self, batches: Iterable[tuple]) -> None:
-        """Check the first `(x, y)` batches, and select the step for them."""
         self.inspection = inspect_batches(
             self.wrapper,
             self.cache,
@@ -279,15 +275,15 @@ class FitSession(keras.callbacks.Callback):
         batches, scorer = backend.peek_execution(), self._build_scorer(backend)
         samples = Samples.concatenate(list(map(Samples.from_data, batches)))
         if self.has_random_layers and len(self.layer_samples or ()) < SAMPLE_COUNT:
-            kept = self.validation_samples or Samples.concatenate(
-                [*filter(None, [self.layer_samples]), samples]
-            )
+            parts = [*filter(None, [self.layer_samples]), samples]
+            kept = self.validation_samples or Samples.concatenate(parts)
             self.layer_samples = kept.take(np.arange(len(kept))[:SAMPLE_COUNT])
         values = self.run.read_state(lambda variable: ops.convert_to_numpy(backend.read(variable)))
+        average = self.run.average
         with contextlib.ExitStack() as stack:
-            if self.weights and monitor.may_score(self.epoch_step):
+            if average and average.statistics and monitor.may_score(self.epoch_step):
                 step = self.epoch_start.step + self.epoch_step
-                stack.enter_context(self.weights.use_recent_statistics(backend, step))
+                stack.enter_context(average.use_recent_statistics(backend, step))
             updated = monitor.observe(values, self.epoch_step, len(batches), samples, scorer)
         # Each process may have sampled other validation data.
         backend.assign(self.run.find_changes(values, broadcast_from_first_process(updated)))

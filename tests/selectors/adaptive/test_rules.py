@@ -12,7 +12,6 @@ from keras_selectaugment.selectors.adaptive.monitor import AdaptiveMonitor
 from keras_selectaugment.selectors.adaptive.rules import build_rule
 from keras_selectaugment.selectors.adaptive.selector import SettingsSampler, find_held_out
 from keras_selectaugment.selectors.adaptive.state import AdaptiveState
-from keras_selectaugment.selectors.monitoring import FitPlan
 from keras_selectaugment.selectors.protocol import (
     ActionSpace,
     Choice,
@@ -120,7 +119,7 @@ def test_allowed_harm_doubles_in_a_long_run():
 
 @pytest.mark.parametrize(("epochs", "expected"), [(1, 0), (50, 7), (1000, 20)])
 def test_cooldown_is_a_limited_fraction_of_the_epochs(epochs, expected):
-    monitor = AdaptiveMonitor(build_tuned_rule(), FitPlan(None, False, 1.0))
+    monitor = AdaptiveMonitor(build_tuned_rule(), None, False, 1.0)
     values, cooling_count = AdaptiveState.build_empty(len(NAMES)).to_dict(), 0
     for epoch in range(epochs):  # of unknown length, so that each is judged at its middle
         values = monitor.begin_epoch(values, TrainingProgress(0, epoch, epoch, epochs, 0, 0, 0))
