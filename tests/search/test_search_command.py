@@ -95,7 +95,7 @@ def test_command_defaults_equal_settings_defaults():
     options = inspect.signature(search).parameters
     for field in dataclasses.fields(Settings):
         if field.name not in ("padding", "value_range"):
-            assert options[field.name].default == field.default
+            assert options[field.name].default.default == field.default
 
 
 def test_format_1_study_resumes(tmp_path):
