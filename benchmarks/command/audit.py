@@ -81,14 +81,16 @@ def run_scale(options):
 
 
 def load_features(path, count, skip, resolution, cache):
-    from keras_selectaugment.networks.dinov2 import compute_features
+    from keras_selectaugment.networks.dinov2 import FEATURE_BLOCKS, compute_features
 
     file = Path(cache, f"{Path(path).stem}-{count}-{skip}-{resolution}.npz")
     if not file.exists():
         images, labels = (values[skip:] for values in read_images(path, skip + count))
         size = resolution, resolution
         pixels = np.array([i.convert("RGB").resize(size, Image.Resampling.BICUBIC) for i in images])
-        features = compute_features(np.array_split(pixels, max(1, len(pixels) // 50)))
+        features = compute_features(
+            np.array_split(pixels, max(1, len(pixels) // 50)), None, FEATURE_BLOCKS
+        )
         file.parent.mkdir(parents=True, exist_ok=True)
         np.savez(file, features=features, labels=labels)
     with np.load(file) as arrays:
@@ -105,32 +107,31 @@ def redraw_labels(labels, seed):
 
 def run_labels(options):
     from cleanlab.filter import find_label_issues
-    from scipy.special import softmax
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import cross_val_predict
 
     from keras_selectaugment.analysis.audit import label_scores
-    from keras_selectaugment.analysis.linear import fit_linear_classifier
 
     def run_cleanlab(features, labels, l2_penalty):
-        folds = label_scores.assign_folds(labels, np.arange(len(labels)))
-        probabilities = np.empty((len(labels), labels.max() + 1))
-        for mask in (folds == fold for fold in range(label_scores.FOLD_COUNT)):
-            kernel, bias = fit_linear_classifier(
-                features[~mask], labels[~mask], labels.max() + 1, l2_penalty
-            )
-            probabilities[mask] = softmax(features[mask] @ kernel + bias, axis=1)
+        features = (features - features.mean(0)) / features.std(0) / features.shape[1] ** 0.5
+        model = LogisticRegression(max_iter=1000)
+        weights = {"sample_weight": np.full(len(labels), 1 / l2_penalty)}
+        probabilities = cross_val_predict(
+            model, features, labels, method="predict_proba", params=weights
+        )
         return find_label_issues(labels, probabilities, n_jobs=1)
 
     methods = {
         "audit": lambda x, y: label_scores.score_labels(x, y, np.arange(len(y))).suspect_mask,
-        "cleanlab, same penalty": lambda x, y: run_cleanlab(x, y, label_scores.L2_PENALTY),
-        "cleanlab, penalty 1": lambda x, y: run_cleanlab(x, y, 1.0),
+        "cleanlab, penalty 0.2": lambda x, y: run_cleanlab(x, y, 0.2),
+        "cleanlab, penalty 0.02": lambda x, y: run_cleanlab(x, y, 0.02),
     }
     for path in options.data:
         features, labels = load_features(
             path, options.count or 1000, options.skip, options.resolution, options.cache
         )
         for name, find_suspects in methods.items():
-            results = []
+            results, clean_count = [], find_suspects(features, labels).sum()
             for seed in range(options.seed, options.seed + 3):
                 noisy_labels, is_wrong = redraw_labels(labels, seed)
                 is_suspect = find_suspects(features, noisy_labels)
@@ -138,7 +139,7 @@ def run_labels(options):
             mean, spread = 100 * np.mean(results, axis=0), 100 * np.std(results, axis=0, ddof=1)
             print(
                 f"{Path(path).stem}, {name}: precision {mean[0]:.0f} +- {spread[0]:.0f}%, "
-                f"recall {mean[1]:.0f} +- {spread[1]:.0f}%",
+                f"recall {mean[1]:.0f} +- {spread[1]:.0f}%, {clean_count} of the given labels",
                 flush=True,
             )
 

@@ -1,68 +1,101 @@
-"""The default of `selectaugment train`, beside the linear head that it starts from.
+"""The accuracy, time and memory of `selectaugment train`, and whether its figures are true.
 
-    python benchmarks/command/fine_tune.py flowers OUT --train-size 400 --validation-size 100 --test
-    python benchmarks/command/fine_tune.py signs.npz OUT --network small-cnn --test
+    python benchmarks/command/fine_tune.py train trashnet OUT -- --epochs 0
+    python benchmarks/command/fine_tune.py train signs.npz OUT --seeds 0 -- --test-size 500
+    python benchmarks/command/fine_tune.py unknown OUT/seed0 flowers waste
+    python benchmarks/command/fine_tune.py coverage OUT/seed0
 
-Only --test shows test accuracies. Finished runs are kept. There is no export, audit or report, so
-neither TensorFlow nor Optuna is needed.
+Of a directory of class directories, each seed draws 500 labelled photos and 500 test photos. What
+follows `--` goes to the command. Finished runs are kept.
 """
 
 import argparse
 import json
-import statistics
+import os
+import random
+import subprocess
+import sys
 from pathlib import Path
 
-from keras_selectaugment import runs
-from keras_selectaugment.runs import builders, plan
-from keras_selectaugment.runs.evaluation import score_split
-from keras_selectaugment.runs.execution import train_model
-from keras_selectaugment.runs.linear_head import fit_linear_head
-from keras_selectaugment.runs.recipes import resolve_settings
+import numpy as np
+
+PHOTO_COUNT = 500
 
 
-def parse_arguments():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data")
-    parser.add_argument("out", type=Path)
-    for name in ("network", "pretrained", "weights", "resize", "selector"):
-        parser.add_argument(f"--{name}")
-    for name in ("train-size", "validation-size", "test-size", "image-size"):
-        parser.add_argument(f"--{name}", type=int)
-    for name in ("epochs", "trained-blocks", "batch-size"):
-        parser.add_argument(f"--{name}", type=int)
-    parser.add_argument("--learning-rate", type=float)
-    parser.add_argument("--hardware", choices=plan.BUDGETS, help="plan for this, not this machine")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--test", action="store_true")
-    return vars(parser.parse_args())
+def list_photos(directory, seed):
+    photos = sorted(Path(directory).resolve().rglob("*.jpg"))
+    return random.Random(seed).sample(photos, len(photos))
 
 
-def main():
-    options = parse_arguments()
-    directory, hardware, seeds, show_test = map(options.pop, ("out", "hardware", "seeds", "test"))
-    data, results = plan.load_run_data(resolve_settings(**options), hardware=hardware), []
-    print(f"{len(data.train)} training, {len(data.validation)} validation, {len(data.test)} test")
-    for seed in seeds:
-        settings = plan.apply_plan(resolve_settings(seed=seed, **options), data, hardware)
-        if seed == seeds[0]:
-            print(plan.describe_plan(settings, data), flush=True)
-        run = train_model(settings, runs.Run(directory / f"seed{seed}"), data, watch=False)
-        results.append({k: v for k, v in run.result.items() if show_test or "test" not in k})
-        curve = [round(logs["val_accuracy"], 3) for logs in run.history if "val_accuracy" in logs]
-        print(f"seed {seed}: {json.dumps(results[-1])}; validation {curve}", flush=True)
+def link_subset(source, directory, seed):
+    for index, photo in enumerate(list_photos(source, seed)[: 2 * PHOTO_COUNT]):
+        link = directory / ("train", "test")[index // PHOTO_COUNT] / photo.parent.name / photo.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if not link.exists():
+            link.symlink_to(photo)
+    return directory
 
-    if show_test and settings.head_first:
-        classifier = builders.build_network(settings, data.shape, data.num_classes)
-        classifier.set_weights(fit_linear_head(classifier, data, data.validation, settings)[0])
-        scores = score_split(classifier, data.test)
-        print(f"linear head: test_accuracy {100 * scores.accuracy:.1f}")
-    for metric in ("test_accuracy", "test_balanced_accuracy") if show_test else ("val_accuracy",):
-        values = [100 * result[metric] for result in results]
-        deviation = statistics.stdev(values) if len(seeds) > 1 else float("nan")
-        print(f"{metric} {statistics.fmean(values):.1f} +- {deviation:.1f}, {len(seeds)} seeds")
+
+def measure_run(options, seed):
+    data, run = options.data[0], Path(options.data[1], f"seed{seed}")
+    if not (path := run.with_suffix(".json")).exists():
+        if Path(data).is_dir():
+            data = link_subset(data, run.with_name(f"photos{seed}"), seed)
+        arguments = ["train", "--data", data, "--out", run, "--seed", str(seed), *options.options]
+        process = subprocess.Popen([sys.executable, "selectaugment.py", *arguments])
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"The command failed for seed {seed}.")
+        cost = {"cpu": round(usage.ru_utime + usage.ru_stime), "gigabytes": usage.ru_maxrss / 1e6}
+        path.write_text(json.dumps(json.loads((run / "result.json").read_text()) | cost))
+    return json.loads(path.read_text())
+
+
+def run_training(options):
+    results = [measure_run(options, seed) for seed in options.seeds]
+    for key in ("test_accuracy", "cpu", "gigabytes", "kept"):
+        print(key, [result.get(key) for result in results])
+
+
+def run_unknown(options):
+    """Print the flagged fraction of a run's own test photos, and of 100 photos of other kinds."""
+    from keras_selectaugment import runs
+
+    run = runs.Run(options.data[0])
+    print(f"own kind: {run.read_arrays('scores')['unknown'].mean():.1%}")
+    predict = runs.Predictor(run)
+    for directory in options.data[1:]:
+        flags = [each.unknown for each in predict(*list_photos(directory, 0)[:100])]
+        print(f"{Path(directory).name}: {np.mean(flags):.0%}")
+
+
+def run_coverage(options):
+    """Cross-validate 150 of a run's photos, and compare with their head on all the others."""
+    from keras_selectaugment.runs import Run, linear_head, plan
+
+    run = Run(options.data[0])
+    samples, task = plan.load_run_data(run.settings, run).join_splits(), run.task
+    features, rows = linear_head.load_features(run, samples), []
+    for seed in range(100):
+        order = np.random.default_rng(seed).permutation(len(samples))
+        own, is_other = order[:150], ~np.isin(samples.groups, samples.groups[order[:150]])
+        arguments = features[own], samples.take(own), task
+        scores = linear_head.cross_validate_head(*arguments)
+        outputs = linear_head.fit_head(*arguments)(features[is_other])
+        accuracy = task.score(outputs, samples.take(is_other)).accuracy
+        low, high = scores.compute_interval(samples.groups[own], balanced=False)
+        rows.append([low <= accuracy <= high, scores.accuracy, accuracy])
+    print("covered {:.0%}, estimate {:.1%}, on the others {:.1%}".format(*np.mean(rows, axis=0)))
 
 
 if __name__ == "__main__":
-    main()
+    commands = {"train": run_training, "unknown": run_unknown, "coverage": run_coverage}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("data", nargs="+")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    end = [*sys.argv, "--"].index("--")
+    arguments = parser.parse_args(sys.argv[1:end], argparse.Namespace(options=sys.argv[end + 1 :]))
+    commands[arguments.command](arguments)

@@ -107,7 +107,9 @@ def plot_curves(history: Sequence[Mapping[str, float]]) -> Figure:
     """Plot the loss, the accuracy and the fraction augmented, from the logs of each epoch."""
     figure = _create_figure(9, 3.2)
     titles = {"loss": "Loss", "accuracy": "Accuracy", "augment_ratio": "Images augmented"}
-    for axes, (metric, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+    if history and "accuracy" not in history[0]:  # a regression
+        del titles["accuracy"]
+    for axes, (metric, title) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
         for key, label in ((metric, "training, as augmented"), (f"val_{metric}", "validation")):
             points = [(epoch, logs[key]) for epoch, logs in enumerate(history, 1) if key in logs]
             if points:

@@ -10,10 +10,8 @@ from matplotlib.figure import Figure
 
 from keras_selectaugment.analysis.pages import render_image, render_page, render_pixels
 from keras_selectaugment.analysis.plots import plot_confusion
-from keras_selectaugment.analysis.scores import Scores
-
-TextTable = list[list[str]]
-"""A header row followed by the other rows."""
+from keras_selectaugment.analysis.scores import BaseScores, Scores, TextTable
+from keras_selectaugment.text import render_table
 
 MAX_TABLE_CLASSES = 60
 """With more classes, the confusion matrix is an image."""
@@ -21,25 +19,11 @@ MAX_MATRIX_CLASSES = 500
 """With more classes, there is no confusion matrix, whose size is quadratic in the class count."""
 
 
-class Misclassification(NamedTuple):
+class Mistake(NamedTuple):
     file: str
     label: str
     predicted: str
-    probability: float
     pixels: np.ndarray
-
-
-def _format_fraction(count: int, total: int) -> str:
-    return f"{count / total:.1%}" if total else "-"
-
-
-def _render_table(table: TextTable) -> str:
-    rows = (
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
-        for index, row in enumerate(table)
-        for tag in ["td" if index else "th"]
-    )
-    return "<table>" + "".join(f"<tr>{row}</tr>\n" for row in rows) + "</table>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +33,9 @@ class RunReport:
     title: str
     summary: list[str]  # The first item is the headline.
     data_description: list[str]
-    scores: Scores
+    scores: BaseScores
     class_names: Sequence[str]
-    misclassifications: list[Misclassification]
+    mistakes: list[Mistake]
     curves: Figure | None  # None if no epoch has trained the model.
     augmentation: str
     selector_report: Any = None  # `model.report()`, under the default selector.
@@ -59,33 +43,14 @@ class RunReport:
     audit_url: str | None = None
 
     @property
-    def scored_class_names(self) -> list[str]:
-        return [self.class_names[index] for index in self.scores.classes]
-
-    def tabulate_classes(self, max_count: int | None = None) -> TextTable:
-        """Of more than `max_count` classes, list those with the lowest recall."""
-        scores, names = self.scores, self.scored_class_names
-        correct, labelled, predicted = map(
-            scores.count_by_class,
-            (scores.labels[scores.is_correct], scores.labels, scores.predicted),
-        )
-        indices = np.arange(len(names))
-        if max_count and len(names) > max_count:
-            recall = np.where(labelled, correct / np.maximum(labelled, 1), np.inf)
-            indices = np.argsort(recall, kind="stable")[:max_count]
-        return [["Class", "Images", "Precision", "Recall"]] + [
-            [
-                names[index],
-                f"{labelled[index]:,}",
-                _format_fraction(correct[index], predicted[index]),
-                _format_fraction(correct[index], labelled[index]),
-            ]
-            for index in indices
-        ]
+    def confusion_size(self) -> int:
+        """The number of classes in the confusion matrix, or 0 for a task that has none."""
+        return len(self.scores.classes) if isinstance(self.scores, Scores) else 0
 
     def tabulate_confusion(self, use_indices: bool = False) -> TextTable:
         """With `use_indices`, columns are headed by class indices, and rows by index and name."""
-        columns = rows = self.scored_class_names
+        assert isinstance(self.scores, Scores)
+        columns = rows = [self.class_names[index] for index in self.scores.classes]
         if use_indices:
             columns = [f"#{index}" for index in self.scores.classes]
             rows = [f"{index} {name}" for index, name in zip(columns, rows, strict=True)]
@@ -93,13 +58,8 @@ class RunReport:
         header = ["Label \\ predicted", *columns]
         return [header] + [[name, *map(str, counts)] for name, counts in named_counts]
 
-    def tabulate_confused_pairs(self, count: int) -> TextTable:
-        return [["Label", "Predicted", "Images"]] + [
-            [self.class_names[label], self.class_names[predicted], str(pair_count)]
-            for (label, predicted), pair_count in self.scores.get_confused_pairs(count)
-        ]
-
     def _render_confusion_matrix(self) -> Iterator[str]:
+        assert isinstance(self.scores, Scores)
         matrix = self.scores.compute_confusion_matrix()
         if len(matrix) > MAX_TABLE_CLASSES:
             yield render_image(plot_confusion(matrix), "The confusion matrix")
@@ -116,16 +76,6 @@ class RunReport:
             yield "</tr>"
         yield "</table></div>"
 
-    def _render_misclassifications(self) -> Iterator[str]:
-        if not self.misclassifications:
-            yield "<p>None.</p>"
-            return
-        yield "<p>As the network received them. Wrong labels show here first.</p>"
-        for file, label, predicted, probability, pixels in self.misclassifications:
-            yield f"<figure>{render_pixels(pixels, file)}<figcaption><b>{escape(label)}</b>, "
-            yield f"predicted as <b>{escape(predicted)}</b> ({probability:.0%})<br>"
-            yield f"<small>{escape(file)}</small></figcaption></figure>"
-
     def _render_body(self) -> Iterator[str]:
         headline, *sentences = map(escape, self.summary)
         yield f'<h1>{escape(self.title)}</h1><p class="headline">{headline}</p>'
@@ -135,18 +85,22 @@ class RunReport:
         if self.audit_url:
             yield f'<li><a href="{escape(self.audit_url)}">The audit</a> lists duplicates and '
             yield "suspected wrong labels.</li>"
-        yield "</ul><h2>Each class</h2><p>Precision is the fraction of a class's predictions that "
-        yield "are correct. Recall is the fraction of its images that were found. Balanced "
-        yield "accuracy is the mean recall.</p>"
-        yield _render_table(self.tabulate_classes())
-        yield "<h2>Confusion between classes</h2>"
-        class_count = len(self.scores.classes)
-        if class_count <= MAX_MATRIX_CLASSES:
+        yield "</ul>"
+        for title, table in self.scores.tabulate(self.class_names).items():
+            yield f"<h2>{title}</h2>{render_table(table)}"
+            if "Recall" in table[0]:
+                yield "<p>Precision is the fraction of its predictions that are correct. Recall is "
+                yield "the fraction of its images that were found.</p>"
+        if 0 < self.confusion_size <= MAX_MATRIX_CLASSES:
+            yield "<h2>Confusion between classes</h2>"
             yield from self._render_confusion_matrix()
-        if class_count > 10 and self.misclassifications:
-            yield "<p>Most often confused:</p>" + _render_table(self.tabulate_confused_pairs(15))
-        yield "<h2>The most confident misclassifications</h2>"
-        yield from self._render_misclassifications()
+        if self.mistakes:
+            yield "<h2>The worst mistakes</h2>"
+            yield "<p>As the network received them. Wrong labels show here first.</p>"
+        for file, label, predicted, pixels in self.mistakes:
+            yield f"<figure>{render_pixels(pixels, file)}<figcaption><b>{escape(label)}</b>, "
+            yield f"predicted as <b>{escape(predicted)}</b><br>"
+            yield f"<small>{escape(file)}</small></figcaption></figure>"
         if self.curves is None:
             yield f"<h2>The model</h2><p>{escape(self.augmentation)}</p>"
             return

@@ -1,19 +1,71 @@
 """A classifier's metrics on labelled samples, their uncertainty, and temperature scaling."""
 
+import abc
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import optimize, special, stats
 
-MAX_TEMPERATURE = 20.0
+MAX_TEMPERATURE = 200.0
+
+
+type TextTable = list[list[str]]  # a header row, followed by the other rows
+
+_COVERAGES = (1.0, 0.9, 0.75, 0.5)
+
+
+def format_fraction(count: Any, total: Any) -> str:
+    return f"{count / total:.1%}" if total else "-"
+
+
+class BaseScores(abc.ABC):
+    """A model's results on samples. A subclass is a dataclass of arrays with one row for each."""
+
+    metric_name: str  # of the first of `metrics`
+    metric_format = ".2%"
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+
+    @property
+    @abc.abstractmethod
+    def errors(self) -> np.ndarray:
+        """Each sample's error. Their mean is 0 for a perfect model, and near 1 for a guess."""
+
+    @property
+    @abc.abstractmethod
+    def metrics(self) -> dict[str, float]: ...
+
+    @abc.abstractmethod
+    def describe(self, groups: np.ndarray, samples: str) -> str:
+        """Return the first metric with its 95% interval, the phrase `samples`, and the others."""
+
+    @abc.abstractmethod
+    def describe_sample(self, index: int, names: Sequence[str]) -> tuple[str, str]:
+        """Return the label and the prediction."""
+
+    @abc.abstractmethod
+    def tabulate(self, names: Sequence[str], max_count: int | None = None) -> dict[str, TextTable]:
+        """Return tables by title, each of at most `max_count` of the `names`."""
+
+    def get_ranking_key(self, balanced: bool) -> tuple[float, ...]:
+        """Return a key that is greater for a better model."""
+        return (-float(self.errors.mean()),)
+
+    def get_worst_indices(self, count: int) -> np.ndarray:
+        errors = self.errors
+        return np.argsort(-errors, kind="stable")[: min(count, np.count_nonzero(errors))]
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
-    """Each field has one value for each sample, so the size does not depend on the class count."""
+class Scores(BaseScores):
+    """A classifier's. The size does not depend on the class count."""
+
+    metric_name = "accuracy"
 
     labels: np.ndarray
     predicted: np.ndarray
@@ -28,9 +80,14 @@ class Scores:
         in_top_5 = (log_p > -loss[:, None]).sum(axis=1) < 5
         return cls(labels, log_p.argmax(axis=1), np.exp(log_p.max(axis=1)), loss, in_top_5)
 
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+    @property
+    def errors(self) -> np.ndarray:
+        return 1.0 - self.is_correct
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        top_5 = {"top_5_accuracy": float(self.in_top_5.mean())} if self.labels.max() >= 100 else {}
+        return {"accuracy": self.accuracy, "balanced_accuracy": self.balanced_accuracy} | top_5
 
     @property
     def is_correct(self) -> np.ndarray:
@@ -66,23 +123,74 @@ class Scores:
         """The class indices that occur as a label or as a prediction."""
         return np.union1d(self.labels, self.predicted)
 
-    def count_by_class(self, class_indices: np.ndarray) -> np.ndarray:
-        """Return how often each of `classes` occurs in `class_indices`."""
-        classes = self.classes
-        return np.bincount(np.searchsorted(classes, class_indices), minlength=len(classes))
-
     def compute_confusion_matrix(self) -> np.ndarray:
         """Return dense counts, indexed by the label's and the prediction's index in `classes`."""
         levels = self.classes, self.classes
         return stats.contingency.crosstab(self.labels, self.predicted, levels=levels).count
 
-    def get_confused_pairs(self, count: int) -> list[tuple[tuple[int, int], int]]:
-        """Return the `count` most frequent wrong (label, prediction) pairs, with their counts."""
-        is_wrong = ~self.is_correct
-        pairs = zip(self.labels[is_wrong], self.predicted[is_wrong], strict=True)
-        return Counter(pairs).most_common(count)
+    def describe(self, groups: np.ndarray, samples: str) -> str:
+        def format_metric(value: float, balanced: bool) -> str:
+            low, high = self.compute_interval(groups, balanced)
+            return f"{value:.2%} (95% interval {low:.1%} to {high:.1%})"
 
-    def get_misclassified_indices(self, count: int) -> np.ndarray:
+        sizes, top_5 = (
+            np.unique(self.labels, return_counts=True)[1],
+            self.metrics.get("top_5_accuracy"),
+        )
+        return (
+            f"{format_metric(self.accuracy, False)} on {samples}. "
+            f"Balanced accuracy {format_metric(self.balanced_accuracy, True)}. "
+            f"Always predicting the most frequent class scores {sizes.max() / sizes.sum():.1%}, "
+            f"or {1 / len(sizes):.1%} balanced."
+        ) + (f" Top-5 accuracy {top_5:.2%}." if top_5 else "")
+
+    def describe_sample(self, index: int, names: Sequence[str]) -> tuple[str, str]:
+        return names[
+            self.labels[index]
+        ], f"{names[self.predicted[index]]} ({self.confidence[index]:.0%})"
+
+    def tabulate(self, names: Sequence[str], max_count: int | None = None) -> dict[str, TextTable]:
+        correct, labelled, predicted = (
+            np.bincount(indices, minlength=len(names))
+            for indices in (self.labels[self.is_correct], self.labels, self.predicted)
+        )
+        indices, title = self.classes, "Each class"
+        if max_count and len(indices) > max_count:
+            recall = np.where(labelled, correct / np.maximum(labelled, 1), np.inf)
+            indices, title = (
+                np.argsort(recall, kind="stable")[:max_count],
+                f"The {max_count} classes of lowest recall",
+            )
+        rows = [
+            [
+                names[i],
+                f"{labelled[i]:,}",
+                *(format_fraction(correct[i], n[i]) for n in (predicted, labelled)),
+            ]
+            for i in indices
+        ]
+        tables = {title: [["Class", "Images", "Precision", "Recall"], *rows]}
+        pairs = Counter(
+            zip(self.labels[~self.is_correct], self.predicted[~self.is_correct], strict=True)
+        )
+        if len(self.classes) > 10 and pairs:
+            rows = [[names[a], names[b], str(count)] for (a, b), count in pairs.most_common(10)]
+            tables["Most often confused"] = [["Label", "Predicted", "Images"], *rows]
+        return tables | {"Accuracy against coverage": self._tabulate_coverage()}
+
+    def _tabulate_coverage(self) -> TextTable:
+        """Return the accuracy if only the most confident predictions are used."""
+        table = [["Probability of at least", "Images covered", "Their accuracy"]]
+        for threshold in np.unique(
+            np.floor(100 * np.quantile(self.confidence, 1 - np.array(_COVERAGES)))
+        ):
+            mask = 100 * self.confidence >= threshold
+            table.append(
+                [f"{threshold:.0f}%", f"{mask.mean():.1%}", f"{self.is_correct[mask].mean():.1%}"]
+            )
+        return table
+
+    def get_worst_indices(self, count: int) -> np.ndarray:
         """Return the indices of at most `count` wrong samples, the most confident first."""
         indices = np.flatnonzero(~self.is_correct)
         return indices[np.lexsort((-self.loss[indices], -self.confidence[indices]))][:count]
@@ -102,9 +210,12 @@ def compute_wilson_interval(accuracy: float, sample_count: float) -> tuple[float
     return float(max(center - radius, 0)), float(min(center + radius, 1))
 
 
-def compute_mcnemar_p_value(first: np.ndarray, second: np.ndarray) -> tuple[int, int, float]:
-    """Return the counts of samples correct only in `first`, only in `second`, and the p-value."""
-    gained, lost = int((first & ~second).sum()), int((second & ~first).sum())
+def compute_sign_test(first: np.ndarray, second: np.ndarray) -> tuple[int, int, float]:
+    """Return how often the error in `first` is lower, how often higher, and the p-value.
+
+    For errors of 0 and 1, this is McNemar's exact test.
+    """
+    gained, lost = int((first < second).sum()), int((first > second).sum())
     return gained, lost, stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
 
 

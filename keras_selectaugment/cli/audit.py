@@ -31,6 +31,7 @@ def audit(
     with console.status("Reading the images"):
         dataset = load_data(data, resize="squash", max_image_size=FEATURE_RESOLUTION, **layout)
     print_lines(*dataset.describe())
+    check_labels = check_labels and dataset.task == "classification"
     with console.status("Auditing"):
         result = audit_data(dataset, compute_features(dataset) if check_labels else None)
     table_path, page_path = result.save(out)

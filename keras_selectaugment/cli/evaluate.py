@@ -18,23 +18,16 @@ MAX_LISTED_CLASSES = 20
 def print_report(report: RunReport) -> None:
     """Print the report's tables. The summary follows them."""
     print_lines("", report.augmentation, *filter(None, [report.selector_report]), "")
-    class_names = report.scored_class_names
-    title = "Each class"
-    if len(class_names) > MAX_LISTED_CLASSES:
-        title = f"The {MAX_LISTED_CLASSES} classes of lowest recall"
-    print_table(report.tabulate_classes(MAX_LISTED_CLASSES), title)
-    if len(class_names) <= 10:
-        is_too_wide = sum(max(len(name), 3) + 3 for name in class_names) > 55
+    for title, table in report.scores.tabulate(report.class_names, MAX_LISTED_CLASSES).items():
+        print_table(table, title)
+    if 0 < report.confusion_size <= 10:
+        is_too_wide = sum(max(len(name), 3) + 3 for name in report.tabulate_confusion()[0][1:]) > 55
         print_table(report.tabulate_confusion(use_indices=is_too_wide), "Confusion matrix")
-    elif report.misclassifications:
-        print_table(report.tabulate_confused_pairs(10), "Most often confused")
-    if report.misclassifications:
-        rows = [(*item[:3], f"{item.probability:.0%}") for item in report.misclassifications[:5]]
-        header = ("File", "Label", "Predicted", "Probability")
-        print_table([header, *rows], "The most confident misclassifications")
+    if rows := [mistake[:3] for mistake in report.mistakes[:5]]:
+        print_table([("File", "Label", "Predicted"), *rows], "The worst mistakes")
 
 
-@add_settings_options(*LAYOUT_OPTIONS)
+@add_settings_options(*{*LAYOUT_OPTIONS} - {"task"})
 def evaluate(
     run: RunPath,
     data: DataSource,

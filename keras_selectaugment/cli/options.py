@@ -32,11 +32,12 @@ HELP = {
         "between splits. none ignores a detected column.",
         "class_level": "Of nested directories, 1 takes the outer ones as classes, 2 the inner.",
         "group_by_directory": "Whether each subdirectory of a class is a group, such as a patient.",
+        "task": "classification, multi-label or regression, where the table is ambiguous.",
         "image_size": "Resize images to squares of this side. By default it is chosen for DINOv2, "
         "224 for other pretrained networks, and at most 64 from scratch.",
         "resize": "How an image of another aspect ratio is resized: squash stretches it (the "
         "default), pad adds black bars, crop keeps its center (the paper's recipes).",
-        "train_size": "Train on at most this many images, with the classes in proportion.",
+        "train_size": "At most this many training images, with the classes in proportion.",
         "validation_size": "Training images to hold out; by default a tenth, up to 5,000. The "
         "default selector measures overfitting on them.",
         "test_size": "Score on at most this many test images.",
@@ -77,8 +78,8 @@ HELP = {
         "freeze_policy": "Keep the loaded or pre-trained policy from learning further.",
     },
     "Training": {
-        "epochs": "Passes over the training images. The rate's schedule stretches to fit. With "
-        "more than a finished run had, it continues.",
+        "epochs": "Passes over the training images; 0 fits only the linear head. With more than a "
+        "finished run had, it continues.",
         "batch_size": "Images in a step.",
         "optimizer": "sgd (with momentum 0.9), nesterov, adam, adamw or lamb.",
         "learning_rate": "The highest rate of the schedule.",

@@ -20,10 +20,11 @@ def predict(
     files: Annotated[list[Path], typer.Argument(help="Images, or directories to search.")],
     out: Annotated[Path | None, typer.Option(help="A CSV file to write, not the screen.")] = None,
     top_k: Annotated[
-        str, typer.Option(help="The number of classes for each image, or all.", metavar="K|all")
-    ] = "1",
+        str | None,
+        typer.Option(help="The number of classes for each image, or all.", metavar="K|all"),
+    ] = None,
 ) -> None:
-    """Give each image's class and its probability, as CSV. Images are read as in training.
+    """Give each image's class or numbers, and whether it is unlike the training images, as CSV.
 
     An unreadable file is named, and the others are still classified.
 
@@ -31,7 +32,7 @@ def predict(
     """
     if out:
         outputs.check_path_available(out := out.expanduser())
-    class_count: Any = int(top_k) if top_k.isdecimal() else top_k
+    class_count: Any = int(top_k) if top_k and top_k.isdecimal() else top_k
     predictions = runs.Predictor(run)(*files, top_k=class_count)
     prediction_count = error_count = 0
 

@@ -19,14 +19,17 @@ def train(
     baseline: Annotated[
         bool, typer.Option(help="Also train without augmentation, and compare the two.")
     ] = False,
+    update: Annotated[
+        bool, typer.Option(help="Take added, removed and relabelled images into the run.")
+    ] = False,
     **options: Any,
 ) -> None:
-    """Train a classifier, report its accuracy, and export it as a SavedModel.
+    """Train a model, report its accuracy, and export it as a SavedModel.
 
     Run the same command again to resume, or with more --epochs to continue. A directory that holds
     another run is never written to.
 
-    Fine-tuning DINOv2-small, which is downloaded once: `selectaugment train --data photos --out
+    From DINOv2-small, which is downloaded once: `selectaugment train --data photos --out
     run`
 
     From scratch, with no download: `selectaugment train --data photos --network small-cnn --out
@@ -40,6 +43,7 @@ def train(
             output_directory=out,
             recipe=recipe,
             baseline=baseline,
+            update=update,
             callbacks=[progress_bar],
             log=print_lines,
             on_report=print_report,

@@ -1,6 +1,6 @@
-"""A split as batches for `fit` and `evaluate`."""
+"""A split as batches for `fit`."""
 
-import math
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -9,42 +9,32 @@ from keras_selectaugment.data.splits import Split
 from keras_selectaugment.training.shuffling import Shuffler
 
 
-def encode_targets(labels: np.ndarray, class_count: int | None) -> np.ndarray:
-    """Return `labels` one-hot, or unchanged if `class_count` is None."""
-    return (labels[:, None] == np.arange(class_count)).astype("float32") if class_count else labels
-
-
 class Batches(keras.utils.PyDataset):
-    """Every sample, in order, in batches of `size`. With a `class_count`, labels are one-hot."""
+    """Pairs of images and `encode(samples)`. Without a `seed`, every sample comes in order.
 
-    def __init__(self, split: Split, size: int, class_count: int | None = None) -> None:
+    With one, full batches come in an order that depends only on it and on `shuffler.set_epoch`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        size: int,
+        encode: Callable[[Split], np.ndarray],
+        seed: int | None = None,
+    ) -> None:
         super().__init__()
-        self.split, self.class_count = split, class_count
-        self.size = min(size, len(split))
+        self.split, self.encode, is_shuffled = split, encode, seed is not None
+        self.shuffler = Shuffler(
+            len(split),
+            min(size, len(split)),
+            seed or 0,
+            drop_remainder=is_shuffled,
+            shuffle=is_shuffled,
+        )
 
     def __len__(self) -> int:
-        return math.ceil(len(self.split) / self.size)
+        return len(self.shuffler)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        images, labels = self.split.take(self.get_batch_indices(index)).arrays()
-        return images, encode_targets(labels, self.class_count)
-
-    def get_batch_indices(self, index: int) -> np.ndarray:
-        return np.arange(index * self.size, min((index + 1) * self.size, len(self.split)))
-
-
-class ShuffledBatches(Batches):
-    """Full batches in an order that depends only on `seed` and the epoch, so a run can resume."""
-
-    def __init__(self, split: Split, size: int, seed: int, class_count: int | None = None) -> None:
-        super().__init__(split, size, class_count)
-        self._shuffler = Shuffler(len(split), self.size, seed, drop_remainder=True)
-
-    def __len__(self) -> int:
-        return len(self._shuffler)
-
-    def get_batch_indices(self, index: int) -> np.ndarray:
-        return self._shuffler.get_batch_indices(index)
-
-    def shuffle(self, epoch: int) -> None:
-        self._shuffler.set_epoch(epoch)
+        samples = self.split.take(self.shuffler.get_batch_indices(index))
+        return samples.arrays()[0], self.encode(samples)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_selectaugment.augment.pixel_scales import Extent, compute_extent, infer_value_range
+from keras_selectaugment.augment.validation import check_choice
 from keras_selectaugment.data import decoding, duplicates
 from keras_selectaugment.data.blobs import PixelCache
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
@@ -22,12 +23,22 @@ from keras_selectaugment.data.signatures import (
 )
 from keras_selectaugment.data.sources import (
     SPLIT_NAMES,
+    TASK_NAMES,
     DirectoryLayout,
     Listing,
     Source,
+    Targets,
     format_truncated_list,
 )
-from keras_selectaugment.data.splits import Data, Split, compute_digest, hold_out
+from keras_selectaugment.data.splits import (
+    Data,
+    Split,
+    compute_digest,
+    compute_strata,
+    extend_hold_out,
+    hold_out,
+    sort_by_digests,
+)
 
 
 def _sample_image_sizes(items: np.ndarray) -> np.ndarray:
@@ -130,7 +141,12 @@ def _decode_listing(
         )
     if config.legacy_reading:
         signatures = signatures[:, :UPRIGHT_SIGNATURE_SIZE]
-    samples = Split(items, labels.astype("int32"), config, names, digests, signatures)
+    targets = None
+    if source.targets:
+        targets, labels = source.targets.values[labels], compute_strata(source.targets)[labels]
+    samples = Split(
+        items, labels.astype("int32"), config, names, digests, signatures, targets=targets
+    )
     samples = _assign_groups(samples.take(is_readable), group_names[is_readable], source)
     return samples, split_names[is_readable]
 
@@ -192,6 +208,10 @@ def _check_classes(source: Source, path: str | Path) -> None:
             f"{format_truncated_list(np.unique(split_names)) or 'none'}. Name the one to train on "
             "train."
         )
+    if source.targets:
+        if not np.ptp(source.targets.values[labels[split_names == "train"]], axis=0).any():
+            raise ValueError(f"The training images of {path} all have the same label.")
+        return
     classes, counts = np.unique(labels[split_names == "train"], return_counts=True)
     if len(classes) < 2:
         raise ValueError(
@@ -224,9 +244,10 @@ def load_data(
     seed: int = 0,
     *,
     resize: str = "crop",
-    max_image_size: int = 64,
+    max_image_size: int | Callable[[int], int] = 64,
     decode_config: DecodeConfig | None = None,
     keep_groups: bool = True,
+    earlier_splits: Mapping[str, np.ndarray] | None = None,
     **layout: Any,
 ) -> Data:
     """Read labelled images as a training, a validation and a test split.
@@ -235,6 +256,8 @@ def load_data(
     Without `image_size`, arrays keep their size, and files keep theirs up to `max_image_size`. A
     stored run's `decode_config` overrides both and `resize`. Without `keep_groups`, only exact
     duplicates stay in one split. `seed` determines the validation split and the training subset.
+    `max_image_size` may be a function of the sample count. An image that is in `earlier_splits`,
+    the `Data.split_digests` of an earlier version of the data, keeps its split.
     """
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     for side in size or ():
@@ -243,6 +266,7 @@ def load_data(
     _check_size("validation_size", validation_size, 0)
     _check_size("test_size", test_size, 1)
     _check_size("class_level", layout.get("class_level"), 1)
+    check_choice("task", layout.get("task") or "classification", TASK_NAMES)
     contents = read_source(str(source), DirectoryLayout(**layout), decode_config)
     _check_classes(contents, source)
     indices = [np.flatnonzero(contents.listing.split_names == name) for name in SPLIT_NAMES]
@@ -252,6 +276,9 @@ def load_data(
         contents.description += " Its validation split is the test split."
 
     sizes = _sample_image_sizes(listing.items[listing.split_names == "train"])
+    if callable(max_image_size):
+        held_count = (validation_size or 0) + (test_size or len(listing.items) // 10)
+        max_image_size = max_image_size(min(len(listing.items), (train_size or 2**31) + held_count))
     max_size = sizes.max() if isinstance(listing.items[0], np.ndarray) else max_image_size
     shape = (*(size or _infer_image_size(sizes, max_size)), contents.channel_count)
     value_ranges = _inspect_files(contents)
@@ -262,14 +289,29 @@ def load_data(
 
     train, validation, test = (samples.take(split_names == name) for name in SPLIT_NAMES)
     del samples
+    known_digests = np.concatenate([*(earlier_splits or {}).values(), train.digests[:0]])
+
+    def divide(split: Split, name: str, count: int, seed: int) -> tuple[Split, Split]:
+        if not earlier_splits:
+            return hold_out(split, count, seed)
+        return extend_hold_out(split, count, earlier_splits[name], known_digests)
+
+    has_own_test, has_own_validation = bool(test), bool(validation)
     if not test:
         # The seed is fixed, so that one run's test samples never control another run or a search.
-        train, test = hold_out(train, max(1, len(train) // 10), seed=0)
+        train, test = divide(train, "test", max(1, len(train) // 10), seed=0)
     if not validation:
         if validation_size is None:
             validation_size = max(1, min(5000, len(train) // 10, (train_size or len(train)) // 2))
-        train, validation = hold_out(train, validation_size, seed)
-    elif validation_size is not None:
+        train, validation = divide(train, "validation", validation_size, seed)
+    if earlier_splits:
+        train, validation, test = (
+            sort_by_digests(s, known_digests) for s in (train, validation, test)
+        )
+    split_digests = {"train": train.digests, "validation": validation.digests, "test": test.digests}
+    if not (train and test):
+        raise ValueError(f"No training or no test image is left in {source}. Choose another --out.")
+    if has_own_validation and validation_size is not None:
         validation = validation.sample(validation_size, seed)
     data = Data(
         train.sample(train_size, seed) if train_size else train,
@@ -278,10 +320,25 @@ def load_data(
         contents.class_names,
         contents.notes,
         contents.description,
-        tuple(np.median(sizes, axis=0).astype(int).tolist()),
+        contents.targets.task if contents.targets else "classification",
+        has_own_test,
+        split_digests,
     )
     data.notes.extend(_describe_overlaps(data))
     return data
+
+
+def _reorder_targets(source: Source, known_names: list[str]) -> Targets:
+    """Return the targets with the columns `known_names`. A tag that `source` lacks is absent."""
+    assert source.targets
+    (task, values), names = source.targets, source.class_names
+    if task == "regression" and len(names) != len(known_names):
+        raise ValueError(f"The run predicts {known_names}, and the data has {names}.")
+    if task == "regression" and len(names) == 1:
+        return source.targets
+    reordered = np.zeros((len(values), len(known_names)), "float32")
+    reordered[:, map_to_known_classes(np.arange(len(names)), names, known_names)] = values
+    return Targets(task, reordered)
 
 
 def load_evaluation_data(
@@ -303,7 +360,10 @@ def load_evaluation_data(
     if len(available) > 1:
         contents.notes.append(f"Only its {name} split is scored.")
     listing = contents.listing.take(contents.listing.split_names == name)
-    labels = map_to_known_classes(listing.labels, contents.class_names, class_names)
+    if contents.targets:
+        labels, contents.targets = listing.labels, _reorder_targets(contents, class_names)
+    else:
+        labels = map_to_known_classes(listing.labels, contents.class_names, class_names)
     value_ranges = _inspect_files(contents)
     if not (decode_config.integers or decode_config.floats):  # The network was trained on 8 bits.
         decode_config = replace(decode_config, **value_ranges)

@@ -11,7 +11,11 @@ import numpy as np
 from keras_selectaugment.augment.pixel_range import ValueRange
 
 UNLABELLED = -1
+TASK_NAMES = ("classification", "multi-label", "regression")
 SPLIT_NAMES = ("train", "validation", "test")
+
+type Label = str | frozenset[str] | tuple[tuple[str, float], ...]
+"""A class, or "" for no label; a set of tags; or the name and the value of each measurement."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +28,14 @@ class DirectoryLayout:
     group_column: str | None = None
     class_level: int | None = None
     group_by_directory: bool | None = None
+    task: str | None = None
 
 
 class Sample(NamedTuple):
     """What class directories or a table state about one file."""
 
     image: Any  # a `Path`, or None for a table's line whose file is missing
-    label: str
+    label: Any  # a `Label`
     split: str | None
     group: str
 
@@ -48,6 +53,13 @@ class Listing(NamedTuple):
         return Listing(*(column[indices] for column in self))
 
 
+class Targets(NamedTuple):
+    """The labels of a task other than classification."""
+
+    task: str
+    values: np.ndarray  # float32 (samples, names): measurements, or 1 for each tag
+
+
 @dataclass
 class Source:
     """A reader's result."""
@@ -58,6 +70,7 @@ class Source:
     description: str  # the format, and the tables and columns that were read
     notes: list[str] = field(default_factory=list)
     value_ranges: dict[str, ValueRange] | None = None  # None if the items are encoded images
+    targets: Targets | None = None  # if there are any, `listing.labels` are indices of their rows
 
 
 def format_truncated_list(

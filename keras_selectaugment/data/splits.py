@@ -1,8 +1,9 @@
 """The samples of a data set, and how they are divided into splits."""
 
 import hashlib
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError, map_in_threads
-from keras_selectaugment.data.sources import format_truncated_list
+from keras_selectaugment.data.sources import Targets, format_truncated_list
 
 # `StratifiedGroupKFold` loops over groups and folds in Python, so both counts are bounded.
 _MAX_BUNDLE_COUNT = 1000
@@ -29,6 +30,7 @@ class Split:
     signatures: Any = None  # the inputs of the near-duplicate search
     duplicate_ids: Any = None  # equal for duplicates and near-duplicates, across all splits
     groups: Any = None  # equal for those too, and for the members of one of the user's groups
+    targets: Any = None  # `Targets.values`, if the task has them; `labels` then only stratify
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -69,10 +71,12 @@ class Data:
     train: Split
     validation: Split
     test: Split
-    class_names: list[str]
+    class_names: list[str]  # or those of the tags or the measurements
     notes: list[str] = field(default_factory=list)  # what was excluded, merged or duplicated
     description: str = ""  # the format, and the tables and columns that were read
-    source_size: tuple[int, int] | None = None  # the median height and width before resizing
+    task: str = "classification"
+    has_own_test: bool = True  # False if `test` was held out of the user's training images
+    split_digests: Mapping[str, np.ndarray] = field(default_factory=dict)  # before any size limit
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -95,9 +99,22 @@ class Data:
         """A hash of the class names and of every split's labels and pixels, in order."""
         hasher = hashlib.sha256(repr((self.shape, self.class_names)).encode())
         for split in self.splits.values():
-            hasher.update(split.labels.tobytes())
+            hasher.update((split.labels if split.targets is None else split.targets).tobytes())
             hasher.update(split.digests.tobytes())
         return hasher.hexdigest()[:16]
+
+    def join_splits(self, count: int = 3) -> Split:
+        """Return the first `count` of the training, validation and test splits as one."""
+        parts = [vars(split) for split in self.splits.values()][:count]
+        names = [name for name, value in parts[0].items() if isinstance(value, np.ndarray)]
+        columns: dict[str, Any] = {n: np.concatenate([part[n] for part in parts]) for n in names}
+        return replace(self.train, **columns)
+
+    def check_is_classification(self, command: str) -> None:
+        if self.task != "classification":
+            raise ValueError(
+                f"`{command}` needs one class for each image. The task is {self.task}."
+            )
 
     def get_leak_mask(self, split_name: str) -> np.ndarray:
         """Return which samples have a duplicate or near-duplicate that influences the model.
@@ -108,8 +125,13 @@ class Data:
         reference_ids = np.concatenate([split.duplicate_ids for split in references])
         return np.isin(self.splits[split_name].duplicate_ids, reference_ids)
 
-    def describe(self) -> list[str]:
-        """Return lines that state how the data was read."""
+    def _describe_labels(self) -> str:
+        if (targets := self.train.targets) is not None:
+            columns = [
+                f"{name} ({column.min():g} to {column.max():g}, mean {column.mean():.3g})"
+                for name, column in zip(self.class_names, targets.T, strict=True)
+            ]
+            return f"The task is {self.task}: {format_truncated_list(columns, 20)}"
         counts = np.transpose(
             [
                 np.bincount(split.labels, minlength=self.num_classes)
@@ -120,13 +142,17 @@ class Data:
             f"{name} ({train:,}/{validation:,}/{test:,})"
             for name, (train, validation, test) in zip(self.class_names, counts, strict=True)
         ]
+        listing = format_truncated_list(classes, 20)
+        return f"{self.num_classes} classes (training/validation/test images): {listing}"
+
+    def describe(self) -> list[str]:
+        """Return lines that state how the data was read."""
         images, _ = self.train.sample(256).arrays()
         value_ranges = filter(None, (self.decode_config.integers, self.decode_config.floats))
         rescaled = " and ".join(f"{start:g} to {stop:g}" for start, stop in value_ranges)
         return [
             *filter(None, [self.description]),
-            f"{self.num_classes} classes (training/validation/test images): "
-            f"{format_truncated_list(classes, 20)}",
+            self._describe_labels(),
             f"{len(self.train):,} training, {len(self.validation):,} validation and "
             f"{len(self.test):,} test images of {' x '.join(map(str, self.shape))}.",
             f"The pixels run from {images.min()} to {images.max()}"
@@ -214,3 +240,35 @@ def hold_out(split: Split, count: int, seed: int) -> tuple[Split, Split]:
         is_kept = has_groups and start > members.mean() + 0.5 and members[-1] + 1 < len(order)
         start = members[-1] + 1 if is_kept else members[0]
     return split.take(order[:start]), split.take(order[start:])
+
+
+def extend_hold_out(
+    split: Split, count: int, held_digests: np.ndarray, known_digests: np.ndarray
+) -> tuple[Split, Split]:
+    """Return what `hold_out` does, but leave each of `known_digests` on its earlier side.
+
+    A new sample follows its group. Of the new groups, their share of `count` samples is held out.
+    """
+    is_new, is_held = ~np.isin(split.digests, known_digests), np.isin(split.digests, held_digests)
+    is_held |= is_new & np.isin(split.groups, split.groups[is_held])
+    is_free = ~np.isin(split.groups, split.groups[~is_new])
+    if (added_count := min(count - int(is_held.sum()), math.ceil(count * is_free.mean()))) > 0:
+        labels = split.labels[is_free]
+        ranks = _rank_groups(labels, split.groups[is_free], seed=0)
+        is_held[is_free] = ranks >= max(np.sort(ranks)[-added_count:][0], len(np.unique(labels)))
+    return split.take(~is_held), split.take(is_held)
+
+
+def sort_by_digests(split: Split, digests: np.ndarray) -> Split:
+    """Return the samples in the order of `digests`, and then the others in that of their own."""
+    positions = {digest: position for position, digest in enumerate(digests.tolist())}
+    keys = [positions.get(digest, len(digests)) for digest in split.digests.tolist()]
+    return split.take(np.lexsort((split.digests, np.array(keys))))
+
+
+def compute_strata(targets: Targets) -> np.ndarray:
+    """Return a class for each row: its rarest tag, or its first number's quintile."""
+    values = targets.values
+    if targets.task == "regression":
+        return np.searchsorted(np.quantile(values[:, 0], (0.2, 0.4, 0.6, 0.8)), values[:, 0])
+    return np.where(values.any(axis=1), (values / (values.sum(axis=0) + 1)).argmax(axis=1) + 1, 0)

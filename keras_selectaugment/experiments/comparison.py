@@ -16,6 +16,7 @@ from keras_selectaugment.runs.callbacks import EpochLogger
 from keras_selectaugment.runs.execution import Callbacks, get_pretraining_settings, train_model
 from keras_selectaugment.runs.recipes import resolve_settings
 from keras_selectaugment.runs.settings import LEARNED_SELECTORS, NO_POLICY, Settings, check_choice
+from keras_selectaugment.text import format_count
 
 
 def _get_cell_settings(base: Settings, overrides: dict[str, Any], seed: int) -> Settings:
@@ -43,7 +44,7 @@ def _format_caption(base: Settings, data: Data, seeds: Sequence[int]) -> str:
     statistic = "Mean ± standard deviation over seeds" if len(seeds) > 1 else "Seed"
     return (
         f"{base.pretrained or base.network} on {Path(base.data).name}: {len(data.train):,} "
-        f"training images, {base.epochs} epochs, {len(data.test):,} test images. "
+        f"training images, {format_count(base.epochs, 'epoch')}, {len(data.test):,} test images. "
         f"{statistic} {', '.join(map(str, seeds))}."
     )
 
@@ -100,7 +101,7 @@ def compare(
         (run := Run(directory / "runs" / name)).check_settings(cell, data)
         pending += [] if run.is_finished else [(run, cell)]
 
-    log(f"{len(pending)} runs to train.")
+    log(f"{format_count(len(pending), 'run')} to train.")
     for count, (run, cell) in enumerate(pending, 1):
         log(f"Run {count} of {len(pending)}: {run.path.name}")
         pretraining_name = _format_cell_name(get_pretraining_settings(cell), base)

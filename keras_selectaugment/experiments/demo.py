@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_digits
 
-from keras_selectaugment.analysis.scores import Scores
 from keras_selectaugment.files import write_atomically
 from keras_selectaugment.runs import Run, figures, pipeline
 from keras_selectaugment.runs.callbacks import EpochLogger
@@ -41,25 +40,17 @@ def run_demo(
     base = resolve_settings("scratch", stored, data=data_path, epochs=epochs, seed=seed, **_OPTIONS)
     data = load_run_data(base, runs["all"])
     log(f"{len(data.train)} handwritten digits to train on.")
-    test_scores: list[Scores] = []
     for selector, run in runs.items():
         log(f"Selector {selector!r}, in {run.path}" + "; already trained" * run.is_finished)
         settings, is_default = replace(base, selector=selector), selector == "adaptive"
-        train_model(
-            settings,
-            run,
-            data,
-            [EpochLogger(log), *callbacks],
-            is_default,
-            on_test_scores=test_scores.append if is_default else None,
-        )
+        train_model(settings, run, data, [EpochLogger(log), *callbacks], is_default)
 
     run = runs["adaptive"]
     with run.lock():
         model = run.load_model()
         save_export_samples(run, data)
         save_run_saved_model(run, model)
-        report, report_path = pipeline.write_report(run, model, data, *test_scores)
+        report, report_path = pipeline.write_report(run, model, data)
     log(f"\n{report.selector_report}")
     plots = {"ratio": figures.plot_ratios(runs), **figures.plot_selections(run, data)}
     for line in figures.save_figures(plots.items(), directory):

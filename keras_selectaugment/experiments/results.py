@@ -19,6 +19,8 @@ _FULL_SIZE_RECIPES = {"cifar10-small": "cifar10-wrn-28-10"}
 _METRICS = {
     "test_accuracy": ("Accuracy (%)", 100, 2),
     "test_top_5_accuracy": ("Top-5 (%)", 100, 2),
+    "test_f1": ("F1 (%)", 100, 2),
+    "test_mean_absolute_error": ("Mean absolute error", 1, 4),
     "augment_ratio": ("Augmented (%)", 100, 0),
 }
 _COST_METRICS = {

@@ -1,7 +1,7 @@
 """DINOv2-small (Oquab et al. 2023, Apache 2.0), a ViT-S/14, built from `keras.layers`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ NAME = "dinov2-small"
 REPOSITORY = "facebook/dinov2-small"
 REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 PATCH_SIZE, WIDTH, HEAD_COUNT, BLOCK_COUNT = 14, 384, 6, 12
+FEATURE_BLOCKS = 6, 9, 12
+"""The blocks that the command reads. Earlier ones keep textures, which the last discards."""
 _MEAN, _STD = np.array(IMAGENET_MEAN), np.array(IMAGENET_STD)
 
 
@@ -137,9 +139,12 @@ def _load_weights(backbone: keras.Model, path: str | Path, grid: tuple[int, int]
 
 
 def build_backbone(
-    input_shape: Any, weights: str | Path | None, resolution: int | None = None
+    input_shape: Any,
+    weights: str | Path | None,
+    resolution: int | None = None,
+    feature_blocks: Sequence[int] = (BLOCK_COUNT,),
 ) -> keras.Model:
-    """Return a model from pixels in 0-255 to the class token and the mean patch token, joined.
+    """Return a model from pixels in 0-255 to the class token and mean patch of `feature_blocks`.
 
     `input_shape` is `(H, W, C)`, and `weights` is a `model.safetensors` or None for random ones.
     The input is scaled so that `sqrt(H * W)` is about `resolution`, and always to whole patches.
@@ -159,11 +164,13 @@ def build_backbone(
     x = layers.Normalization(mean=(255 * _MEAN).tolist(), variance=((255 * _STD) ** 2).tolist())(x)
     x = layers.Conv2D(WIDTH, PATCH_SIZE, PATCH_SIZE, name="patches", **layout)(x)
     x = TokenEmbedding(name="tokens")(layers.Reshape((rows * columns, WIDTH))(x))
+    norm, features = layers.LayerNormalization(epsilon=1e-6, name="norm"), []
     for index in range(BLOCK_COUNT):
         x = TransformerBlock(name=f"block_{index}")(x)
-    x = layers.LayerNormalization(epsilon=1e-6, name="norm")(x)
-    features = layers.concatenate([x[:, 0], ops.mean(x[:, 1:], axis=1)])
-    backbone = keras.Model(images, features, name="dinov2_small")
+        if index + 1 in feature_blocks:
+            tokens = norm(x)
+            features += [tokens[:, 0], ops.mean(tokens[:, 1:], axis=1)]
+    backbone = keras.Model(images, layers.concatenate(features), name="dinov2_small")
     if weights is not None:
         _load_weights(backbone, weights, (rows, columns))
     return backbone
@@ -178,15 +185,16 @@ def freeze_blocks(classifier: keras.Model, trained_blocks: int) -> None:
 
 
 def compute_features(
-    batches: Iterable[np.ndarray], resolution: int | None = None, weights: str | Path | None = None
+    batches: Iterable[np.ndarray],
+    resolution: int | None = None,
+    feature_blocks: Sequence[int] = (BLOCK_COUNT,),
 ) -> np.ndarray:
-    """Return float32 features `(sample_count, 2 * WIDTH)` of uint8 batches of one image shape.
-
-    `resolution` is as in `build_backbone`. `weights` defaults to `download_weights()`.
-    """
+    """Return float32 outputs of `build_backbone` for uint8 batches of one image shape."""
     backbone, features = None, []
     for batch in batches:
         if backbone is None:
-            backbone = build_backbone(batch.shape[1:], weights or download_weights(), resolution)
+            backbone = build_backbone(
+                batch.shape[1:], download_weights(), resolution, feature_blocks
+            )
         features.append(backbone.predict_on_batch(batch.astype("float32")))
     return np.concatenate(features, dtype="float32")

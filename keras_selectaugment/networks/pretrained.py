@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -70,13 +70,13 @@ def _get_size(shape: Shape) -> tuple[Any, ...]:
     return tuple(shape[1:3] if get_channel_axis() == -1 else shape[2:])
 
 
-def _apply_dinov2(x: Tensor, weights: str | None, resolution: int | None) -> Tensor:
+def _apply_dinov2(x: Tensor, weights: str | None, *options: Any) -> Tensor:
     if get_channel_axis() != -1:
         x = layers.Permute((2, 3, 1))(x)
     if None in x.shape[1:]:
         raise ValueError(f"{dinov2.NAME} needs a fixed `input_shape`. Received: {x.shape[1:]}")
     path = dinov2.download_weights() if weights == "imagenet" else weights
-    return dinov2.build_backbone(x.shape[1:], path, resolution)(x)
+    return dinov2.build_backbone(x.shape[1:], path, *options)(x)
 
 
 def _apply_application(name: str, x: Tensor, weights: str | None) -> Tensor:
@@ -174,6 +174,7 @@ def pretrained(
     weight_decay: float = 0.0,
     weights: str | None = "imagenet",
     resolution: int | None = None,
+    feature_blocks: Sequence[int] = (dinov2.BLOCK_COUNT,),
 ) -> keras.Model:
     """Build a pretrained network of 0-255 pixels with a new last layer. All layers train.
 
@@ -187,6 +188,8 @@ def pretrained(
         weights: "imagenet" downloads the published weights, and `None` leaves them random. Or a
             path: DINOv2's `model.safetensors`, or an application's weights without the top.
         resolution: For "dinov2-small", the side to which the network scales its input.
+        feature_blocks: For "dinov2-small", the blocks that the last layer reads, from 1 to 12.
+            They must include 12.
     """
     if resolution and name != dinov2.NAME:
         raise ValueError(f"`resolution` requires name={dinov2.NAME!r}. Received: name={name!r}")
@@ -197,7 +200,7 @@ def pretrained(
     elif channels != 3:
         raise ValueError(f"A pretrained network takes 1 or 3 channels. Received: {channels}")
     if name == dinov2.NAME:
-        logits = _apply_head(_apply_dinov2(x, weights, resolution), num_classes)
+        logits = _apply_head(_apply_dinov2(x, weights, resolution, feature_blocks), num_classes)
     elif name in APPLICATIONS:
         logits = _apply_head(_apply_application(name, x, weights), num_classes)
     else:

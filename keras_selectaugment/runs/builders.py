@@ -13,6 +13,7 @@ from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.networks import dinov2
 from keras_selectaugment.networks.rates import WarmupThenDecay
 from keras_selectaugment.runs.settings import NETWORKS, RATIO_POOL_SELECTORS, Settings
+from keras_selectaugment.runs.tasks import RunTask
 
 ImageShape = tuple[int, int, int]
 
@@ -32,9 +33,8 @@ def build_network(settings: Settings, shape: ImageShape, class_count: int) -> ke
     }
     if settings.pretrained:
         options["weights"] = None if settings.weights == "random" else settings.weights
-        network = networks.pretrained(
-            settings.pretrained, resolution=settings.resolution, **options
-        )
+        options |= {"resolution": settings.resolution, "feature_blocks": settings.feature_blocks}
+        network = networks.pretrained(settings.pretrained, **options)
         if settings.trained_blocks is not None:
             dinov2.freeze_blocks(network, settings.trained_blocks)
         for layer in flatten_layers(network):
@@ -123,40 +123,29 @@ def build_optimizer(
     return keras.optimizers.SGD(schedule, 0.9, settings.optimizer == "nesterov", **options)
 
 
-def build_model(settings: Settings, shape: ImageShape, class_count: int) -> SelectAugment:
-    """Return the model of `settings`, seeded and not compiled."""
+def build_model(task: RunTask, shape: ImageShape) -> SelectAugment:
+    """Return the model of the task's settings, seeded and not compiled."""
+    settings = task.settings
     keras.utils.set_random_seed(settings.seed)
     previous_policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(settings.precision)
     try:
         base_augmentation = _build_base_augmentation(settings, shape)
         return SelectAugment(
-            build_network(settings, shape, class_count),
+            build_network(settings, shape, len(task.names)),
             build_augmentation(settings, shape),
             build_selector(settings),
             base_augmentation,
             seed=settings.seed,
             average_weights=False,  # the learning rate decays to 0, so an average gains nothing
+            task=task.declaration,
         )
     finally:
         keras.config.set_dtype_policy(previous_policy)
 
 
-def get_one_hot_width(settings: Settings, class_count: int) -> int | None:
-    """Return `None` for integer labels. Keras smooths only one-hot labels."""
-    return class_count if settings.label_smoothing else None
-
-
 def compile_model(
-    model: SelectAugment, settings: Settings, steps_per_epoch: int, start_epoch: int = 0
-) -> SelectAugment:
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    top_k = keras.metrics.SparseTopKCategoricalAccuracy
-    if settings.label_smoothing:
-        loss = keras.losses.CategoricalCrossentropy(True, settings.label_smoothing)
-        top_k = keras.metrics.TopKCategoricalAccuracy
-    metrics = ["accuracy"]
-    if model.classifier.output_shape[-1] > 100:
-        metrics.append(top_k(5, name="top_5_accuracy"))
-    model.compile(build_optimizer(settings, steps_per_epoch, start_epoch), loss, metrics=metrics)
-    return model
+    model: SelectAugment, task: RunTask, steps_per_epoch: int, start_epoch: int = 0
+) -> None:
+    optimizer = build_optimizer(task.settings, steps_per_epoch, start_epoch)
+    model.compile(optimizer, **task.build_compile_arguments())

@@ -10,15 +10,20 @@ import numpy as np
 
 from keras_selectaugment.analysis.selection_log import SelectionLog, Snapshot
 from keras_selectaugment.data import Data
-from keras_selectaugment.data.batches import ShuffledBatches, encode_targets
-from keras_selectaugment.runs.builders import get_one_hot_width
+from keras_selectaugment.data.batches import Batches
 from keras_selectaugment.runs.directory.file_io import History, explain_load_errors, write_run_file
 from keras_selectaugment.runs.directory.run import Run, list_epoch_files
+from keras_selectaugment.runs.tasks import build_task
 
 MAX_CHECKPOINT_TIME_FRACTION = 0.03
 """Checkpoints are skipped as needed to keep writing them below this fraction of the time."""
 
-_LOG_LABELS = {"loss": "loss", "val_accuracy": "validation accuracy", "augment_ratio": "ratio"}
+_LOG_FORMATS = {
+    "loss": "loss {:.3f}",
+    "val_loss": "validation loss {:.3f}",
+    "val_accuracy": "validation accuracy {:.3f}",
+    "augment_ratio": "{:.0%} augmented",
+}
 
 
 class AsyncTensorBoard(keras.callbacks.TensorBoard):
@@ -35,13 +40,13 @@ class RunRecorder(keras.callbacks.TerminateOnNaN):
 
     async_safe = True  # `on_batch_end` reads only its logs, so it can run in another thread.
 
-    def __init__(self, run: Run, batches: ShuffledBatches, history: History) -> None:
+    def __init__(self, run: Run, batches: Batches, history: History) -> None:
         super().__init__()
         self.run, self.batches, self.history = run, batches, history
         self.start_epoch, self.next_checkpoint_time = run.start_epoch, 0.0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.batches.shuffle(self.start_epoch + epoch)
+        self.batches.shuffler.set_epoch(self.start_epoch + epoch)
         self.start_time, self.start_cpu_time = time.monotonic(), time.process_time()
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -86,9 +91,7 @@ class EpochLogger(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         epochs = self.params["epochs"]
         if 10 * (epoch + 1) // epochs > 10 * epoch // epochs:
-            metrics = (
-                f"{text} {logs[key]:.3f}" for key, text in _LOG_LABELS.items() if key in logs
-            )
+            metrics = (text.format(logs[key]) for key, text in _LOG_FORMATS.items() if key in logs)
             self.log(", ".join([f"epoch {epoch + 1}/{epochs}", *metrics]))
 
 
@@ -98,8 +101,11 @@ class StoredSelectionLog(SelectionLog):
     def __init__(self, run: Run, data: Data) -> None:
         settings = run.settings
         batch_size = min(settings.batch_size, len(data.train))
-        images, labels = data.train.sample(min(max(256, 8 * batch_size), 1024)).arrays()
-        targets = encode_targets(labels, get_one_hot_width(settings, data.num_classes))
+        samples = data.train.sample(min(max(256, 8 * batch_size), 1024))
+        images, targets = (
+            samples.arrays()[0],
+            build_task(settings, data.class_names).build_encoder(data.train)(samples),
+        )
         # A snapshot augments every sample eagerly, which a run of few epochs would notice.
         snapshot_count = min(10, math.ceil((settings.epochs - run.start_epoch) / 4))
         super().__init__(images, targets, batch_size, snapshot_count)

@@ -1,4 +1,4 @@
-"""A classifier's scores on a split, and the report of a run."""
+"""The report of a run, on its own data or on other data."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,91 +8,81 @@ import keras
 import numpy as np
 
 from keras_selectaugment.analysis.plots import plot_curves
-from keras_selectaugment.analysis.report_page import Misclassification, RunReport
-from keras_selectaugment.analysis.scores import Scores, compute_mcnemar_p_value
+from keras_selectaugment.analysis.report_page import Mistake, RunReport
+from keras_selectaugment.analysis.scores import BaseScores, compute_sign_test
 from keras_selectaugment.data import Split, load_evaluation_data, outputs
 from keras_selectaugment.data.duplicates import find_matches
 from keras_selectaugment.data.sources import format_truncated_list, normalize_name
+from keras_selectaugment.runs import inference
 from keras_selectaugment.runs.directory.run import Run
-from keras_selectaugment.runs.prediction import predict_logits
+from keras_selectaugment.text import format_count
 
-MAX_MISCLASSIFICATIONS = 24
+MAX_MISTAKES = 24
 _LINEAR_HEAD_MESSAGE = (
     "The model is the linear head: the unchanged pretrained network, with a last layer fitted by "
-    "logistic regression on images without augmentation."
+    "ridge regression on images without augmentation."
 )
 _KEPT_MESSAGES = {
     "probe": "Fine-tuning did not beat the linear head on the validation images, so the model "
     "is the linear head.",
     "earlier": "The added epochs did not improve on the validation images, so the model is the "
     "earlier one.",
+    "trained": "Training improved on the validation images, so the model is the trained one.",
 }
 
-
-def score_split(classifier: keras.Model, split: Split) -> Scores:
-    """Return the scores of `split`. Only one batch of logits is in memory at a time."""
-    parts, offset = [], 0
-    for logits in predict_logits(classifier, split.images()):
-        parts.append(Scores.from_logits(logits, split.labels[offset : offset + len(logits)]))
-        offset += len(logits)
-    return Scores.concatenate(parts)
+type Scored = tuple[BaseScores, np.ndarray | None]  # and which of the samples are unknown
 
 
-def _describe_accuracy(
-    split: Split, scores: Scores, leak_mask: np.ndarray, metric_name: str
+def score_run(run: Run, split: Split, model: keras.Model | None = None) -> Scored:
+    network = inference.build_network((model or run.load_model()).classifier)
+    return inference.score_split(network, run.task, split, run.references)
+
+
+def load_scores(run: Run, split: Split, model: keras.Model | None = None) -> Scored:
+    """Return the scores that `run` has stored, which formats 1 to 4 must compute from `split`."""
+    if not (arrays := run.read_arrays("scores")):
+        return score_run(run, split, model)
+    unknown_mask = arrays.pop("unknown")
+    return run.task.scores_type(**arrays), unknown_mask
+
+
+def _format_metric(scores: BaseScores, mask: Any = slice(None)) -> str:
+    subset = type(scores)(*(field[mask] for field in vars(scores).values()))
+    return (
+        f"the {scores.metric_name} is {next(iter(subset.metrics.values())):{scores.metric_format}}"
+    )
+
+
+def _describe_scores(
+    split: Split, scored: Scored, leak_mask: np.ndarray, prefix: str
 ) -> Iterator[str]:
-    def format_metric(value: float, balanced: bool) -> str:
-        low, high = scores.compute_interval(split.groups, balanced)
-        return f"{value:.2%} (95% interval {low:.1%} to {high:.1%})"
-
-    group_count = len(np.unique(split.groups))
-    groups = f" in {group_count:,} groups" if group_count < len(split) else ""
-    class_sizes = np.unique(scores.labels, return_counts=True)[1]
-    yield (
-        f"{metric_name} {format_metric(scores.accuracy, False)} on {len(split):,} images{groups}. "
-        f"Balanced accuracy {format_metric(scores.balanced_accuracy, True)}. "
-        f"Always predicting the most frequent class scores {class_sizes.max() / len(split):.1%}, "
-        f"or {1 / len(class_sizes):.1%} balanced."
-    )
-    if leak_mask.any():
-        sentence = f"{leak_mask.sum():,} of the images duplicate training or validation images."
-        if not leak_mask.all():
-            sentence += (
-                f" On the others the accuracy is {scores.is_correct[~leak_mask].mean():.2%}."
-            )
-        yield sentence
+    (scores, unknown_mask), group_count = scored, len(np.unique(split.groups))
+    samples = format_count(len(split), "image")
+    samples += f" in {format_count(group_count, 'group')}" * (group_count < len(split))
+    headline = f"{prefix}{scores.metric_name} {scores.describe(split.groups, samples)}"
+    yield headline[0].upper() + headline[1:]
+    for mask, text in (
+        (leak_mask, "duplicate training or validation images"),
+        (unknown_mask, "are flagged as unknown"),
+    ):
+        if mask is not None and mask.any():
+            others = "" if mask.all() else f" On the others {_format_metric(scores, ~mask)}."
+            yield f"{mask.sum():,} of the images {text}.{others}"
 
 
-def _describe_result(run: Run, scores: Scores) -> Iterator[str]:
-    if len(run.class_names) > 100:
-        yield f"Top-5 accuracy {scores.in_top_5.mean():.2%}."
-    result = run.result
-    if "probe_val_accuracy" in result:
-        criterion = "balanced accuracy" if run.settings.balance_classes else "accuracy"
-        yield (
-            f"On the validation images the model has {result['val_accuracy']:.1%}, and the linear "
-            f"head that it started from {result['probe_val_accuracy']:.1%}. The one with the "
-            f"higher {criterion} is kept."
-        )
-    if result.get("kept") in _KEPT_MESSAGES:
-        yield _KEPT_MESSAGES[result["kept"]]
-
-
-def _compare_with_baseline(run: Run, split: Split, scores: Scores) -> Iterator[str]:
+def _describe_selection(run: Run, split: Split, scores: BaseScores) -> Iterator[str]:
+    if run.trained_epochs and (kept := run.result.get("kept")):
+        yield _KEPT_MESSAGES[kept]
     baseline_run = Run(run.path / "baseline")
-    if baseline_run.trained_epochs != run.trained_epochs:
+    if not (baseline_run.has_result and baseline_run.trained_epochs == run.trained_epochs):
         return
-    baseline = score_split(baseline_run.load_model().classifier, split)
+    baseline, _ = score_run(baseline_run, split)
     independent = np.unique(split.groups, return_index=True)[1]
-    gained, lost, p_value = compute_mcnemar_p_value(
-        scores.is_correct[independent], baseline.is_correct[independent]
-    )
-    points = 100 * (scores.accuracy - baseline.accuracy)
+    gained, lost, p_value = compute_sign_test(*(s.errors[independent] for s in (scores, baseline)))
     yield (
-        f"Without augmentation the accuracy is {baseline.accuracy:.2%}. Augmentation "
-        f"{'gains' if points >= 0 else 'loses'} {abs(points):.1f} points, which is "
-        f"{'beyond' if p_value < 0.05 else 'within'} the noise of these images ({gained} fixed, "
-        f"{lost} broken; McNemar's p = {p_value:.2g}). Another seed may differ further."
+        f"Without augmentation {_format_metric(baseline)}. The difference is "
+        f"{'beyond' if p_value < 0.05 else 'within'} the noise of these images ({gained} improved, "
+        f"{lost} worsened; the sign test's p = {p_value:.2g}). Another seed may differ further."
     )
 
 
@@ -100,23 +90,16 @@ def build_report(
     run: Run,
     model: keras.Model,
     split: Split,
+    scored: Scored,
     leak_mask: np.ndarray,
     data_description: list[str],
-    metric_name: str = "Test accuracy",
-    scores: Scores | None = None,
+    prefix: str = "",
 ) -> RunReport:
     """Return the report on `split`, of which `model` has trained on the samples in `leak_mask`."""
-    scores = scores or score_split(model.classifier, split)
-    class_names, settings = run.class_names, run.settings
-    indices = scores.get_misclassified_indices(MAX_MISCLASSIFICATIONS)
-    misclassifications = [
-        Misclassification(
-            str(split.names[index]),
-            class_names[scores.labels[index]],
-            class_names[scores.predicted[index]],
-            scores.confidence[index],
-            pixels,
-        )
+    scores, class_names, settings = scored[0], run.class_names, run.settings
+    indices = scores.get_worst_indices(MAX_MISTAKES)
+    mistakes = [
+        Mistake(str(split.names[index]), *scores.describe_sample(index, class_names), pixels)
         for index, pixels in zip(indices, split.take(indices).arrays()[0], strict=True)
     ]
     history = run.history[: run.model_epochs]  # Later epochs trained a model that was discarded.
@@ -132,14 +115,13 @@ def build_report(
     return RunReport(
         title=f"{network} in {normalize_name(run.path.resolve().name)}",
         summary=[
-            *_describe_accuracy(split, scores, leak_mask, metric_name),
-            *_describe_result(run, scores),
-            *_compare_with_baseline(run, split, scores),
+            *_describe_scores(split, scored, leak_mask, prefix),
+            *_describe_selection(run, split, scores),
         ],
         data_description=data_description,
         scores=scores,
         class_names=class_names,
-        misclassifications=misclassifications,
+        mistakes=mistakes,
         curves=plot_curves(history) if history else None,
         augmentation=augmentation,
         selector_report=selector_report,
@@ -161,7 +143,7 @@ def evaluate_run(
     if output_path:
         outputs.check_outside(source, path)
         outputs.check_outside(run.settings.data, path)
-    model = run.load_model()
+    model, layout["task"] = run.load_model(), run.settings.task or "classification"
     split, notes = load_evaluation_data(source, run.decode_config, run.class_names, **layout)
     leak_mask = np.isin(split.digests, run.training_digests)
     if (signatures := run.training_signatures) is not None:
@@ -170,5 +152,5 @@ def evaluate_run(
     if leak_mask.any():
         listing = format_truncated_list(split.names[leak_mask])
         description.append(f"Duplicates of training or validation images: {listing}.")
-    report = build_report(run, model, split, leak_mask, description, "Accuracy")
+    report = build_report(run, model, split, score_run(run, split, model), leak_mask, description)
     return report, save_report(report, path)

@@ -6,39 +6,30 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_selectaugment.analysis.scores import Scores, compute_balanced_weights, fit_temperature
+from keras_selectaugment.analysis.linear import LinearModel
+from keras_selectaugment.analysis.scores import BaseScores
 from keras_selectaugment.data import Data, Split
-from keras_selectaugment.data.batches import Batches, ShuffledBatches
+from keras_selectaugment.data.batches import Batches
 from keras_selectaugment.data.outputs import check_outside
+from keras_selectaugment.data.splits import split_stratified
 from keras_selectaugment.model import SelectAugment
-from keras_selectaugment.runs import builders
+from keras_selectaugment.runs import builders, inference, linear_head, plan
 from keras_selectaugment.runs.callbacks import AsyncTensorBoard, RunRecorder, StoredSelectionLog
 from keras_selectaugment.runs.directory.file_io import History, explain_load_errors, write_run_file
-from keras_selectaugment.runs.directory.run import Run, list_epoch_files
-from keras_selectaugment.runs.evaluation import score_split
-from keras_selectaugment.runs.linear_head import fit_linear_head, get_last_layer
-from keras_selectaugment.runs.plan import load_run_data
-from keras_selectaugment.runs.prediction import predict_logits
+from keras_selectaugment.runs.directory.run import Outcome, Run, list_epoch_files
 from keras_selectaugment.runs.settings import NO_POLICY, Settings
+from keras_selectaugment.runs.tasks import build_task
 
 Callbacks = Sequence[keras.callbacks.Callback]
+Log = Callable[[str], object]
 
 MAX_VALIDATION_LOGITS = 2**23
 """Candidates are compared and calibrated on as many samples as give this number of logits."""
-
-
-class Candidate(NamedTuple):
-    """Classifier weights that may become the run's model, and their validation results."""
-
-    kind: str  # as stored in result.json: "probe" for the linear head, "earlier" or "trained"
-    weights: list[np.ndarray]
-    scores: Scores
-    temperature: float
 
 
 def get_pretraining_settings(settings: Settings) -> Settings:
@@ -52,7 +43,8 @@ def get_pretraining_settings(settings: Settings) -> Settings:
         freeze_norm=False,
         trained_blocks=None,
         resolution=None,
-        epochs=settings.pretrain_epochs or settings.epochs,
+        feature_blocks=Settings.feature_blocks,
+        epochs=settings.pretrain_epochs or settings.epochs or 1,
         milestones=(),
         **NO_POLICY,
     )
@@ -67,88 +59,94 @@ def _sample_validation(data: Data) -> Split:
     return data.validation.sample(MAX_VALIDATION_LOGITS // data.num_classes)
 
 
-def _build_candidate(
-    kind: str, weights: list[np.ndarray], logits: np.ndarray, labels: np.ndarray, settings: Settings
-) -> Candidate:
-    temperature = 1.0
-    if settings.calibrate and kind != "earlier":  # The earlier model is stored calibrated.
-        sample_weight = compute_balanced_weights(labels) if settings.balance_classes else None
-        temperature = fit_temperature(logits, labels, sample_weight)
-    return Candidate(kind, weights, Scores.from_logits(logits / temperature, labels), temperature)
+def _rescale_outputs(classifier: keras.Model, scale: Any, offset: Any) -> None:
+    layer = inference.find_last_layer(classifier).layer
+    layer.set_weights(LinearModel(*layer.get_weights()).rescale(scale, offset))
 
 
-def _validate_candidate(
-    kind: str, classifier: keras.Model, settings: Settings, data: Data
-) -> Candidate:
-    split = _sample_validation(data)
-    logits = np.concatenate(list(predict_logits(classifier, split.images())))
-    return _build_candidate(kind, classifier.get_weights(), logits, split.labels, settings)
-
-
-def _initialize_weights(
-    model: SelectAugment, run: Run, settings: Settings, data: Data
-) -> Candidate | None:
-    """Set the weights of the schedule's start, and return the candidate that training must beat."""
-    if run.start_epoch:
-        with explain_load_errors(run.model_path, "Train again in another --out."):
-            model.load_weights(run.model_path)
-        if data.validation:
-            return _validate_candidate("earlier", model.classifier, settings, data)
-    elif settings.head_first:
-        split = _sample_validation(data)
-        weights, logits = fit_linear_head(model.classifier, data, split, settings)
-        if split:
-            return _build_candidate("probe", weights, logits, split.labels, settings)
-    return None
-
-
-def _select_candidate(
-    classifier: keras.Model, settings: Settings, data: Data, initial: Candidate | None
-) -> dict[str, Any]:
-    """Give `classifier` the better candidate's weights, calibrated, and return the record of it."""
-    best = _validate_candidate("trained", classifier, settings, data)
-    record: dict[str, Any] = {}
-    if initial:
-        best = max(initial, best, key=lambda c: c.scores.get_ranking_key(settings.balance_classes))
-        classifier.set_weights(best.weights)
-        record["kept"] = best.kind
-        if initial.kind == "probe":
-            record["probe_val_accuracy"] = initial.scores.accuracy
-    if settings.calibrate and best.kind != "earlier":
-        layer = get_last_layer(classifier)
-        layer.set_weights([weight / best.temperature for weight in layer.get_weights()])
-        record["temperature"] = best.temperature
-    return record | {"val_accuracy": best.scores.accuracy}
-
-
-def _finish_run(
-    model: SelectAugment, run: Run, data: Data, history: History, initial: Candidate | None
-) -> Scores:
-    """Select the model on validation data, store it, and return its scores on the test data."""
-    record = {}
-    if data.validation:
-        record = _select_candidate(model.classifier, run.settings, data, initial)
-    elif run.start_epoch:  # Nothing shows which model is better, so both are kept.
-        with write_run_file(run.path / f"model-epoch-{run.start_epoch}.keras") as temporary_path:
-            shutil.copyfile(run.model_path, temporary_path)
-
-    scores = score_split(model.classifier, data.test)
-    result = {
-        "test_accuracy": scores.accuracy,
-        "test_balanced_accuracy": scores.balanced_accuracy,
-        "augment_ratio": float(np.mean([logs["augment_ratio"] for logs in history])),
+def _summarize_training(model: SelectAugment, history: History) -> dict[str, Any]:
+    return {
+        "augment_ratio": sum(logs["augment_ratio"] for logs in history) / max(len(history), 1),
         "seconds": sum(logs["seconds"] for logs in history),
         "cpu_seconds": sum(logs["cpu_seconds"] for logs in history),
         "selector_parameters": model.selector_parameters,
-        "test_rows": len(scores.labels),
         "epochs": len(history),
     }
-    if record.get("kept") in ("probe", "earlier"):
-        result["model_epochs"] = run.model_epochs if record["kept"] == "earlier" else 0
-    if data.num_classes > 100:
-        result["test_top_5_accuracy"] = float(scores.in_top_5.mean())
-    run.save_result(result | record, None if record.get("kept") == "earlier" else model)
+
+
+def _record_validation(scores: BaseScores, prefix: str = "") -> dict[str, float]:
+    return {f"{prefix}val_{name}": value for name, value in [*scores.metrics.items()][:1]}
+
+
+def _start_from_head(
+    model: SelectAugment, run: Run, data: Data, is_comparison: bool, log: Log
+) -> BaseScores | None:
+    """Store the linear head as the run's model, and decide whether fine-tuning follows.
+
+    Return the validation scores of a head that was fitted without them, which `model` then has.
+    """
+    settings, task, split = run.settings, run.task, _sample_validation(data)
+    may_use_test = not (
+        is_comparison or data.has_own_test or settings.train_size or settings.test_size
+    )
+    outcome, features = linear_head.build_head_outcome(model, run, data, task, may_use_test)
+    head, scores = linear_head.fit_head(features[: len(data.train)], data.train, task), None
+    if split:
+        indices = len(data.train) + split_stratified(data.validation.labels, 0)[: len(split)]
+        scores = task.score(head(features[indices]), split)
+        outcome.record.update(_record_validation(scores) | _record_validation(scores, "probe_"))
+    run.save_result(_summarize_training(model, run.history[: run.start_epoch]), outcome)
+    log(f"The linear head is stored in {run.path}.")
+    is_open = settings.uses_dinov2 and "epochs" in settings.inferred and not is_comparison
+    if is_open and settings.epochs and not list_epoch_files(run.checkpoint_directory):
+        is_worthwhile, sentence = plan.decide_fine_tuning(scores, split)
+        log(sentence)
+        if not is_worthwhile:
+            run.store_settings(replace(settings, epochs=0), data)
+    if run.settings.epochs:
+        linear_head.initialize_last_layer(model.classifier, head, data, task)
     return scores
+
+
+def _finish_run(
+    model: SelectAugment, run: Run, data: Data, history: History, stored_scores: BaseScores | None
+) -> None:
+    """Calibrate `model` and store it, unless the stored model's validation scores are as good."""
+    task, settings, split = run.task, run.settings, _sample_validation(data)
+    _rescale_outputs(model.classifier, *task.compute_target_transform(data.train))
+    network, summary = (
+        inference.build_network(model.classifier),
+        _summarize_training(model, history),
+    )
+    previous, parts = run.result if run.has_result else {}, []
+    record = {key: value for key, value in previous.items() if key.startswith("probe_")}
+    if split:
+        outputs, features = inference.predict_split(network, split, "outputs", "features")
+        scale, offset = task.calibrate(outputs, split) if settings.calibrate else (1.0, 0.0)
+        scores, parts = task.score(scale * outputs + offset, split), [(features, split.groups)]
+        if stored_scores:
+            keys = [
+                each.get_ranking_key(settings.balance_classes) for each in (scores, stored_scores)
+            ]
+            if keys[0] <= keys[1]:
+                kept = {
+                    "kept": "earlier" if run.model_epochs else "probe",
+                    "model_epochs": run.model_epochs,
+                }
+                return run.save_result(previous | summary | kept)
+            record["kept"] = "trained"
+        _rescale_outputs(model.classifier, scale, offset)
+        record |= _record_validation(scores) | (
+            {"temperature": 1 / scale} if settings.calibrate else {}
+        )
+    elif run.start_epoch:  # Nothing shows which model is better, so both are kept.
+        with write_run_file(run.path / f"model-epoch-{run.start_epoch}.keras") as temporary_path:
+            shutil.copyfile(run.model_path, temporary_path)
+    samples = data.train.sample(inference.MAX_REFERENCE_COUNT)
+    (features,) = inference.predict_split(network, samples, "features")
+    references, _ = inference.build_references((features, samples.groups), *parts)
+    scored = inference.score_split(network, task, data.test, references)
+    run.save_result(summary, Outcome(model, data.join_splits(2), references, *scored, record))
 
 
 def _fit_model(
@@ -156,18 +154,22 @@ def _fit_model(
 ) -> History:
     """Train the epochs after the run's last checkpoint, and return the whole history."""
     settings, start_epoch = run.settings, run.start_epoch
-    one_hot_width = builders.get_one_hot_width(settings, data.num_classes)
-    batches = ShuffledBatches(data.train, settings.batch_size, settings.seed, one_hot_width)
-    builders.compile_model(model, settings, len(batches), start_epoch)
+    task, encode = run.task, run.task.build_encoder(data.train)
+    scale, offset = task.compute_target_transform(data.train)
+    if run.has_result:  # The stored model and the linear head predict in the targets' units.
+        _rescale_outputs(model.classifier, 1 / scale, -offset / scale)
+    batches = Batches(data.train, settings.batch_size, encode, settings.seed)
+    builders.compile_model(model, task, len(batches), start_epoch)
     history, epochs = run.restore_checkpoint(model), settings.epochs - start_epoch
     if len(history) < settings.epochs:
-        labels, class_weight = data.train.labels, None
-        if settings.balance_classes and np.ptp(weights := compute_balanced_weights(labels)):
-            class_weight = dict(zip(labels.tolist(), weights.tolist(), strict=True))
-        validation_batches = None
+        class_weight = validation_batches = None
+        if np.ptp(weights := task.compute_weights(data.train)):
+            class_weight = dict(zip(data.train.labels.tolist(), weights.tolist(), strict=True))
         if data.validation:
-            validation_batches = Batches(data.validation, batches.size, one_hot_width)
-        selection_logs = [StoredSelectionLog(run, data)] if watch else []
+            validation_batches = Batches(data.validation, batches.shuffler.batch_size, encode)
+        selection_logs = (
+            [StoredSelectionLog(run, data)] if watch and data.task == "classification" else []
+        )
         model.fit(
             batches,
             epochs=epochs,
@@ -192,7 +194,8 @@ def train_model(
     watch: bool = True,
     pretraining_directory: Path | None = None,
     tensorboard: bool = False,
-    on_test_scores: Callable[[Scores], object] | None = None,
+    is_comparison: bool = True,
+    log: Log = lambda line: None,
 ) -> Run:
     """Train into `run`, or resume or extend what it holds, and score on the test data.
 
@@ -202,14 +205,15 @@ def train_model(
             does not need it. This changes no weight.
         pretraining_directory: Where the selector's policy is pre-trained; by default inside `run`.
         tensorboard: Also write TensorBoard logs, if TensorFlow is installed.
-        on_test_scores: Receives the stored model's scores, unless the run had already finished.
+        is_comparison: Always fine-tune, and never fit the linear head on the test split.
+        log: Receives the decision about fine-tuning, and the plan.
     """
     check_outside(settings.data, run.path)
     with run.lock():
         if not run.check_settings(settings, data, allow_extension=True) and run.is_finished:
             return run
         gc.collect()  # Traced functions hold the previous run's model in a reference cycle.
-        model = builders.build_model(settings, data.shape, data.num_classes)
+        model = builders.build_model(task := build_task(settings, data.class_names), data.shape)
         if settings.policy:
             model.load_policy(Path(settings.policy).expanduser(), freeze=settings.freeze_policy)
         if settings.pretrain_beside:  # An unknown network must raise before any file is written.
@@ -223,7 +227,20 @@ def train_model(
                 run.mark_diverged()
                 raise
             model.load_policy(pretraining.policy_path, freeze=settings.freeze_policy)
-        initial = _initialize_weights(model, run, settings, data)
+        scores = None  # of the stored model, on the validation samples
+        if run.has_result and run.model_epochs:
+            with explain_load_errors(run.model_path, "Train again in another --out."):
+                model.load_weights(run.model_path)
+            if split := _sample_validation(data):
+                scores, _ = inference.score_split(
+                    inference.build_network(model.classifier), task, split
+                )
+        elif settings.head_first:
+            log(plan.describe_head(settings, data, run))
+            scores = _start_from_head(model, run, data, is_comparison, log)
+            if not run.settings.epochs:
+                return run
+        log(plan.describe_plan(settings, data))
         if tensorboard and importlib.util.find_spec("tensorflow"):
             name = f"tensorboard/after-{run.start_epoch}" if run.start_epoch else "tensorboard"
             callbacks = [AsyncTensorBoard(run.path / name, write_graph=False), *callbacks]
@@ -236,9 +253,7 @@ def train_model(
                 f"{run.path} diverged ({error}). It needs a lower learning rate: run the command "
                 f"again with --learning-rate {min(settings.learning_rate / 10, usual_rate):g}"
             ) from error
-        test_scores = _finish_run(model, run, data, history, initial)
-        if on_test_scores:
-            on_test_scores(test_scores)
+        _finish_run(model, run, data, history, scores)
     return run
 
 
@@ -248,8 +263,8 @@ def load_checkpoint(run: str | Path | Run) -> SelectAugment:
     settings, paths = run.settings, list_epoch_files(run.checkpoint_directory)
     if not paths:
         raise FileNotFoundError(f"{run.checkpoint_directory} has no checkpoint.")
-    shape = run.decode_config.shape or load_run_data(settings, run).shape
-    model = builders.build_model(settings, shape, len(run.class_names))
+    shape = run.decode_config.shape or plan.load_run_data(settings, run).shape
+    model = builders.build_model(run.task, shape)
     with explain_load_errors(path := paths[max(paths)], "Train again in another --out."):
         model.load_weights(path)
     return model

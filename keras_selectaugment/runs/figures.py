@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 
 from keras_selectaugment import analysis
 from keras_selectaugment.data import Data, outputs
-from keras_selectaugment.data.batches import encode_targets
 from keras_selectaugment.runs import builders
 from keras_selectaugment.runs.callbacks import StoredSelectionLog
 from keras_selectaugment.runs.directory.run import Run
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.recipes import resolve_settings
 from keras_selectaugment.runs.settings import Settings
+from keras_selectaugment.runs.tasks import build_task
 
 
 def load_shared_data(runs: Sequence[Run], source: str | None = None) -> Data:
@@ -23,6 +23,7 @@ def load_shared_data(runs: Sequence[Run], source: str | None = None) -> Data:
     settings = runs[0].settings
     settings = replace(settings, data=source or settings.data)
     data = load_run_data(settings, runs[0])
+    data.check_is_classification("figures")
     for run in runs:
         if not run.matches_data(data):
             raise ValueError(f"{run.path} was not trained on these samples of {settings.data}.")
@@ -33,13 +34,13 @@ def _plot_first_step(settings: Settings, sample_count: int = 24) -> Figure:
     """Plot what the first training step would make of some training images."""
     train_size = min(sample_count, settings.train_size or sample_count)
     data = load_run_data(replace(settings, train_size=train_size))
-    model = builders.build_model(settings, data.shape, data.num_classes)
-    builders.compile_model(model, settings, steps_per_epoch=1)
+    data.check_is_classification("preview")
+    model = builders.build_model(task := build_task(settings, data.class_names), data.shape)
+    builders.compile_model(model, task, steps_per_epoch=1)
     if settings.policy:
         model.load_policy(Path(settings.policy).expanduser())
     images, labels = data.train.arrays()
-    targets = encode_targets(labels, builders.get_one_hot_width(settings, data.num_classes))
-    batch = model.select(images, targets)
+    batch = model.select(images, task.build_encoder(data.train)(data.train))
     return analysis.plot_preview(images, batch.images, batch.selected, labels, data.class_names)
 
 

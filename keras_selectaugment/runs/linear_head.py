@@ -1,82 +1,125 @@
-"""The linear head: a pretrained network's new last layer, fitted first (Kumar et al. 2022).
+"""The linear head: a pretrained network's new last layer, fitted on its unchanged features.
 
-A small data set gives too few steps, at a learning rate that preserves the backbone, to train that
-layer from random weights.
+With few images it is about as good as fine-tuning, and otherwise it is where fine-tuning starts
+(Kumar et al. 2022).
 """
-
-from collections.abc import Iterator
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.analysis.linear import fit_linear_classifier
-from keras_selectaugment.analysis.scores import Scores, compute_balanced_weights
-from keras_selectaugment.backend.hooks import record_calls
+from keras_selectaugment.analysis.linear import (
+    MAX_FIT_SAMPLES,
+    LinearModel,
+    fit_ridge,
+    predict_out_of_fold,
+)
+from keras_selectaugment.analysis.scores import BaseScores
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.data import Data, Split
-from keras_selectaugment.data.batches import Batches
-from keras_selectaugment.runs.settings import Settings
-from keras_selectaugment.training.features import get_weighted_layers
+from keras_selectaugment.data.splits import split_stratified
+from keras_selectaugment.model import SelectAugment
+from keras_selectaugment.runs import inference
+from keras_selectaugment.runs.directory.run import Outcome, Run
+from keras_selectaugment.runs.tasks import RunTask
 
-MAX_SAMPLE_COUNT = 4096
-L2_PENALTIES = (100.0, 10.0, 1.0)
-"""Fine-tuning starts from the first: a last layer that is already confident of every training
-sample gives the backbone almost no gradient."""
-
-
-def get_last_layer(classifier: keras.Model) -> keras.Layer:
-    images = np.zeros((1, *classifier.input_shape[1:]), "float32")
-    return get_weighted_layers(classifier, images)[-1]
+L2_PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+MAX_CROSS_VALIDATED_COUNT = 3000
+"""With more images, the test split gives a narrow interval, and costs the head little."""
 
 
-def _iterate_features(
-    classifier: keras.Model, split: Split, batch_size: int, training: bool = False
-) -> Iterator[np.ndarray]:
-    """Yield the inputs of the last layer, in batches."""
-    batches, last_layer = Batches(split, batch_size), get_last_layer(classifier)
-    for index in range(len(batches)):
-        with record_calls(last_layer) as calls:
-            classifier(batches[index][0].astype("float32"), training=training)
-        yield ops.convert_to_numpy(ops.cast(calls[-1].inputs, "float32"))
+def load_features(
+    run: Run, split: Split, classifier: keras.Model | None = None
+) -> np.ndarray | None:
+    """Return the run's cached features of `split`. `classifier` computes those that are missing."""
+    cache = run.read_arrays("features")
+    digests, features = cache.get("digests", split.digests[:0]), cache.get("features")
+    if (is_new := ~np.isin(split.digests, digests)).any():
+        if classifier is None:
+            return None
+        network = inference.build_network(classifier)
+        (new,) = inference.predict_split(network, split.take(is_new), "features")
+        digests = np.concatenate([digests, split.digests[is_new]])
+        features = new if features is None else np.concatenate([features, new])
+        run.write_arrays("features", digests=digests, features=features)
+    assert features is not None
+    order = np.argsort(digests)
+    return features[order[np.searchsorted(digests, split.digests, sorter=order)]]
 
 
-def fit_linear_head(
-    classifier: keras.Model, data: Data, validation: Split, settings: Settings
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """Initialize the last layer for fine-tuning, and return the best head on `validation`.
+def fit_head(features: np.ndarray, samples: Split, task: RunTask) -> LinearModel:
+    """Return a ridge regression whose penalty and calibration are chosen by cross-validation."""
+    subset = split_stratified(samples.labels, 0)[: max(MAX_FIT_SAMPLES, 2 * len(task.names))]
+    features, samples = features[subset], samples.take(subset)
+    targets, weights = task.encode_targets(samples), task.compute_weights(samples)
+    scale, _ = task.compute_target_transform(samples)
 
-    The result is the weights of the whole classifier, and their logits on `validation`.
-    """
-    train = data.train.sample(max(MAX_SAMPLE_COUNT, 2 * data.num_classes))
-    sample_weight = compute_balanced_weights(train.labels) if settings.balance_classes else None
+    def evaluate_penalty(penalty: float) -> tuple[float, float, np.ndarray]:
+        def fit_fold(indices: np.ndarray) -> LinearModel:
+            return fit_ridge(features[indices], targets[indices], weights[indices], penalty)
 
-    def fit_heads(
-        penalties: tuple[float, ...], training: bool
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        features = np.vstack([*_iterate_features(classifier, train, settings.batch_size, training)])
-        return [
-            fit_linear_classifier(features, train.labels, data.num_classes, penalty, sample_weight)
-            for penalty in penalties
-        ]
+        outputs = predict_out_of_fold(fit_fold, features, samples.labels, samples.groups)
+        return weights @ np.square((outputs - targets) / scale).sum(axis=1), penalty, outputs
 
-    heads = fit_heads(L2_PENALTIES, training=False)
-    best_index, logits = 1, np.empty((len(heads), 0, data.num_classes))
-    if validation:
-        batches = _iterate_features(classifier, validation, settings.batch_size)
-        logits = np.hstack([[x @ kernel + bias for kernel, bias in heads] for x in batches])
-        labels = validation.labels[:MAX_SAMPLE_COUNT]
-        scores = (Scores.from_logits(each[:MAX_SAMPLE_COUNT], labels) for each in logits)
-        keys = [each.get_ranking_key(settings.balance_classes) for each in scores]
-        best_index = keys.index(max(keys))
-    last_layer = get_last_layer(classifier)
-    last_layer.set_weights(heads[best_index])
-    best_weights = classifier.get_weights()
+    _, penalty, outputs = min(map(evaluate_penalty, L2_PENALTIES))
+    return fit_ridge(features, targets, weights, penalty).rescale(*task.calibrate(outputs, samples))
 
-    if any(
-        isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-        for layer in flatten_layers(classifier)
-    ):  # Training normalizes with batch statistics, and so computes other features.
-        heads = fit_heads(L2_PENALTIES[:1], training=True)
-    last_layer.set_weights(heads[0])
-    return best_weights, logits[best_index]
+
+def cross_validate_head(features: np.ndarray, samples: Split, task: RunTask) -> BaseScores:
+    """Score each sample by a head whose fit, penalty and calibration did not see its group."""
+
+    def fit_fold(indices: np.ndarray) -> LinearModel:
+        return fit_head(features[indices], samples.take(indices), task)
+
+    return task.score(
+        predict_out_of_fold(fit_fold, features, samples.labels, samples.groups), samples
+    )
+
+
+def build_head_outcome(
+    model: SelectAugment, run: Run, data: Data, task: RunTask, may_use_test: bool
+) -> tuple[Outcome, np.ndarray]:
+    """Give `model` the head of every image that it may train on. Also return all features."""
+    samples = data.join_splits()
+    features = load_features(run, samples, model.classifier)
+    assert features is not None
+    is_cross_validated = may_use_test and len(samples) <= MAX_CROSS_VALIDATED_COUNT
+    count = len(samples) - (0 if is_cross_validated else len(data.test))
+    trained = samples.take(slice(count))
+    head = fit_head(features[:count], trained, task)
+    inference.find_last_layer(model.classifier).layer.set_weights(head)
+    order = split_stratified(trained.labels, 0)[:MAX_FIT_SAMPLES]
+    references, unknown_mask = inference.build_references((features[order], trained.groups[order]))
+    if is_cross_validated:
+        scores, unknown_mask = (
+            cross_validate_head(features, samples, task),
+            unknown_mask[np.argsort(order)],
+        )
+    else:
+        scores = task.score(head(features[count:]), data.test)
+        unknown_mask = ops.convert_to_numpy(
+            references.flag_unknown(ops.convert_to_tensor(features[count:]))
+        )
+    record = {"kept": "probe", "model_epochs": 0, "is_cross_validated": is_cross_validated}
+    return Outcome(model, trained, references, scores, unknown_mask, record), features
+
+
+def initialize_last_layer(
+    classifier: keras.Model, head: LinearModel, data: Data, task: RunTask
+) -> None:
+    """Start fine-tuning from `head`, which was fitted on the training split alone."""
+    source, layers = inference.find_last_layer(classifier), flatten_layers(classifier)
+    if any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers):
+        # Training normalizes with batch statistics, and so computes other features.
+        samples = data.train.sample(MAX_FIT_SAMPLES)
+        batches = np.array_split(
+            np.arange(len(samples)), -(-len(samples) // task.settings.batch_size)
+        )
+        features = (
+            source.extract_features(
+                lambda x: classifier(x, training=True), images.astype("float32")
+            )[1]
+            for images, _ in (samples.take(indices).arrays() for indices in batches)
+        )
+        head = fit_head(np.vstack(list(map(ops.convert_to_numpy, features))), samples, task)
+    source.layer.set_weights(head)

@@ -3,46 +3,46 @@
 import math
 import time
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import joblib
+import numpy as np
 from keras import ops
 
+from keras_selectaugment.analysis.scores import BaseScores
 from keras_selectaugment.backend import kernels
-from keras_selectaugment.data import Data, load_data
+from keras_selectaugment.data import Data, Split, load_data
 from keras_selectaugment.networks import dinov2
 from keras_selectaugment.runs.directory.run import Run
 from keras_selectaugment.runs.settings import LAYOUT_OPTIONS, Settings
+from keras_selectaugment.text import format_count
 
 SCRATCH_IMAGE_SIZE = 64
 SMALL_IMAGE_SIZE = 64
 """Images up to this side are unlike DINOv2's training data, so every block is trained."""
 SMALL_IMAGE_LEARNING_RATE = 2e-3
 SMALL_IMAGE_MIN_FLOPS = 2e13
-"""Their linear probe is far from the final accuracy, so even a small CPU trains this long."""
+"""Their linear head is far from the final accuracy, so even a small CPU trains this long."""
 LARGE_IMAGE_BATCH_SIZE = 16
 """Few epochs need many small steps: larger ones degrade the pretrained features."""
 LARGE_IMAGE_TRAINED_BLOCKS = 4
 MIN_RESOLUTION = 56
 """Four patches a side. Smaller images are scaled up to this."""
 MIN_EPOCHS, MAX_EPOCHS = 2, 30
-STARTUP_SECONDS = 60
-"""Tracing, the export and the report."""
+STARTUP_SECONDS = 20
+"""Tracing and saving."""
 RELATIVE_SPEED = 0.8
 """The speed of a run as a fraction of that of a large matrix product."""
 
 
-class Budget(NamedTuple):
-    max_image_size: int
-    training_flops: float  # The epochs are as many as fit in this.
-
-
-BUDGETS = {
-    "small-cpu": Budget(126, 8e12),
-    "medium-cpu": Budget(126, 2e13),
-    "large-cpu": Budget(224, 1e14),
-    "accelerator": Budget(224, 2e15),
-}
+BUDGETS = {"small-cpu": 8e12, "medium-cpu": 2e13, "large-cpu": 1e14, "accelerator": 2e15}
+"""The operations of fine-tuning. The epochs are as many as fit in this."""
+IMAGE_SIZES = range(126, 225, dinov2.PATCH_SIZE)
+HEAD_ONLY_FRACTION, FEATURE_FRACTION = 0.5, 1.6
+"""The fractions of the budget that set the image size, with `--epochs 0` and without it."""
+MIN_VALIDATION_ERRORS = 20
+"""With fewer errors to remove, even removing a third of them could be chance."""
 
 
 def detect_hardware() -> str:
@@ -56,29 +56,44 @@ def detect_hardware() -> str:
     return "large-cpu" if core_count >= 8 else "medium-cpu" if core_count >= 4 else "small-cpu"
 
 
-def load_run_data(settings: Settings, run: Run | None = None, hardware: str | None = None) -> Data:
+def load_run_data(
+    settings: Settings, run: Run | None = None, hardware: str | None = None, is_update: bool = False
+) -> Data:
     """Return the data of `settings`, decoded as `run` decodes it if that has started.
 
     The splits do not depend on `settings.seed`, so that runs differ by their training alone.
     """
-    max_size = SCRATCH_IMAGE_SIZE
-    if settings.uses_dinov2:
-        max_size = BUDGETS[hardware or detect_hardware()].max_image_size
+
+    def compute_max_size(sample_count: int) -> int:
+        if not settings.uses_dinov2:
+            return SCRATCH_IMAGE_SIZE
+        fraction = FEATURE_FRACTION if settings.epochs else HEAD_ONLY_FRACTION
+        flops = fraction * BUDGETS[hardware or detect_hardware()] / sample_count
+        return max(
+            (s for s in IMAGE_SIZES if _count_forward_flops(s) <= flops), default=IMAGE_SIZES[0]
+        )
+
     options = {name: getattr(settings, name) for name in (*LAYOUT_OPTIONS, "resize", "keep_groups")}
     sizes = settings.train_size, settings.validation_size, settings.test_size
 
     def load(image_size: int | None) -> Data:
-        return load_data(settings.data, image_size, *sizes, max_image_size=max_size, **options)
+        return load_data(
+            settings.data, image_size, *sizes, max_image_size=compute_max_size, **options
+        )
 
     if run is not None and run.exists and not run.is_restartable:
         config = run.decode_config
         options["decode_config"] = replace(
             config, shape=config.shape or load(settings.image_size).shape
         )
+        if is_update or run.is_updated:
+            options["earlier_splits"] = run.read_arrays("splits")
         return load(None)
     data = load(settings.image_size)
     # `max_image_size` applies to files only: arrays keep their size.
-    if settings.uses_dinov2 and not settings.image_size and _get_side(data) > max_size:
+    max_size = compute_max_size(len(data.join_splits()))
+    is_array = Path(settings.data).is_file()
+    if settings.uses_dinov2 and is_array and not settings.image_size and _get_side(data) > max_size:
         return load(max_size)
     return data
 
@@ -100,18 +115,20 @@ def _count_epoch_flops(resolution: int, trained_blocks: int, data: Data) -> floa
 
 
 def apply_plan(settings: Settings, data: Data, hardware: str | None = None) -> Settings:
-    """Return `settings` with DINOv2's open choices made. Planned settings are returned as is."""
+    """Return `settings` with the task and DINOv2's open choices. Planned ones do not change."""
+    if data.task != "classification":
+        settings = replace(settings, task=data.task)
     if not settings.uses_dinov2 or settings.resolution:
         return settings
     budget, side = BUDGETS[hardware or detect_hardware()], _get_side(data)
     resolution = settings.image_size or max(side, MIN_RESOLUTION)
     if side <= SMALL_IMAGE_SIZE:
-        blocks, flops = dinov2.BLOCK_COUNT, max(budget.training_flops, SMALL_IMAGE_MIN_FLOPS)
+        blocks, flops = dinov2.BLOCK_COUNT, max(budget, SMALL_IMAGE_MIN_FLOPS)
         choices = (
             {"learning_rate": SMALL_IMAGE_LEARNING_RATE} if settings.optimizer == "lamb" else {}
         )
     else:
-        blocks, flops = LARGE_IMAGE_TRAINED_BLOCKS, budget.training_flops
+        blocks, flops = LARGE_IMAGE_TRAINED_BLOCKS, budget
         choices = {"batch_size": LARGE_IMAGE_BATCH_SIZE}
     blocks = blocks if settings.trained_blocks is None else settings.trained_blocks
     epochs = round(flops / _count_epoch_flops(resolution, blocks, data))
@@ -120,26 +137,47 @@ def apply_plan(settings: Settings, data: Data, hardware: str | None = None) -> S
     return replace(settings, resolution=resolution, trained_blocks=blocks, **inferred)
 
 
-def _measure_flops_per_second() -> float:
+def decide_fine_tuning(scores: BaseScores | None, validation: Split) -> tuple[bool, str]:
+    """Return whether to fine-tune from a head with these validation `scores`, and a sentence."""
+    count = len(np.unique(validation.groups))
+    error_count = count * min(float(scores.errors.mean()), 1) if scores else 0
+    images = format_count(count, "validation image")
+    evidence = f"The head's error amounts to {error_count:.0f} of {images}"
+    if round(error_count) >= MIN_VALIDATION_ERRORS:
+        return True, f"{evidence}, so fine-tuning follows. It is kept only if it is better."
+    advice = "To fine-tune anyway, give --epochs."
+    return False, f"No fine-tuning. {evidence}, too few to show a gain. {advice}"
+
+
+def _estimate_time(flops: float) -> str:
     matrix, durations = ops.ones((1536, 1536)), []
     for _ in range(3):
         start = time.perf_counter()
         float(ops.matmul(matrix, matrix)[0, 0])
         durations.append(time.perf_counter() - start)
-    return 2 * 1536**3 / min(durations)
+    seconds = STARTUP_SECONDS + flops * min(durations) / (RELATIVE_SPEED * 2 * 1536**3)
+    return f" Estimated time: {format_count(math.ceil(seconds / 60), 'minute')}."
+
+
+def describe_head(settings: Settings, data: Data, run: Run) -> str:
+    cached_digests = run.read_arrays("features").get("digests", np.empty(0, "uint64"))
+    count = int(np.sum(~np.isin(data.join_splits().digests, cached_digests)))
+    sentence = f"Computing the linear head's features of {format_count(count, 'image')}"
+    if not settings.resolution:
+        return f"{sentence}."
+    estimate = _estimate_time(count * _count_forward_flops(settings.resolution))
+    return f"{sentence} at {settings.resolution} pixels.{estimate}"
 
 
 def describe_plan(settings: Settings, data: Data) -> str:
     """Return the network and the schedule in a sentence and, for DINOv2, an estimated time."""
+    epochs = format_count(settings.epochs, "epoch")
     if not (settings.resolution and settings.trained_blocks is not None):
         action = "Fine-tuning" if settings.pretrained else "Training"
-        return f"{action} {settings.pretrained or settings.network} for {settings.epochs} epochs."
+        return f"{action} {settings.pretrained or settings.network} for {epochs}."
     flops = settings.epochs * _count_epoch_flops(settings.resolution, settings.trained_blocks, data)
-    sample_count = len(data.train) + len(data.validation) + len(data.test)
-    flops += 3 * sample_count * _count_forward_flops(settings.resolution)  # Features and scores.
-    seconds = STARTUP_SECONDS + flops / (RELATIVE_SPEED * _measure_flops_per_second())
+    flops += len(data.join_splits()) * _count_forward_flops(settings.resolution)  # for the scores
     return (
         f"Fine-tuning the last {settings.trained_blocks} of the {dinov2.BLOCK_COUNT} blocks of "
-        f"{dinov2.NAME} at {settings.resolution} pixels for {settings.epochs} epochs. "
-        f"Estimated time: {math.ceil(seconds / 60)} minutes."
+        f"{dinov2.NAME} for {epochs}.{_estimate_time(flops)}"
     )

@@ -5,38 +5,38 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
-import keras
 import numpy as np
-from scipy.special import softmax
 
 from keras_selectaugment.data import file_listing
 from keras_selectaugment.data.decoding import UnreadableImageError, map_in_threads
 from keras_selectaugment.data.outputs import escape_cell
+from keras_selectaugment.runs import inference
 from keras_selectaugment.runs.directory.run import Run
 
 PathLike = str | os.PathLike[str]
 
-MAX_BATCH_PIXELS = 2**19
-MAX_BATCH_SIZE = 64
-
 
 class Prediction(NamedTuple):
-    """One class of a file. If the file is unreadable, `error` says why and the rest is `None`."""
+    """One class of a file, or its numbers. If the file is unreadable, `error` says why."""
 
     file: Path
-    class_name: str | None
-    probability: float | None
+    class_name: str | None = None  # "" for an image without any label, in a multi-label run
+    probability: float | None = None
     error: str | None = None
+    unknown: bool | None = None  # whether it is unlike the training images, if the run can tell
+    values: dict[str, float] | None = None  # of a regression, by name
 
-
-def predict_logits(classifier: keras.Model, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Yield the logits of `images`, in batches."""
-    pixel_count = np.prod(classifier.input_shape[1:3])
-    batch_size = int(np.clip(MAX_BATCH_PIXELS // pixel_count, 1, MAX_BATCH_SIZE))
-    for batch in itertools.batched(images, batch_size):
-        yield classifier.predict_on_batch(np.array(batch, "float32"))
+    def list_cells(self) -> list[tuple[str, str]]:
+        """Return the name and the text of each column of the command's output."""
+        probability = "" if self.probability is None else f"{self.probability:.4f}"
+        cells = [("class", escape_cell(self.class_name or "")), ("probability", probability)]
+        if self.values:
+            cells = [(escape_cell(name), f"{value:.6g}") for name, value in self.values.items()]
+        name = escape_cell(os.fsencode(self.file).decode(errors="backslashreplace"))
+        flag = [] if self.unknown is None else [("unknown", str(self.unknown).lower())]
+        return [("file", name), *cells, *flag]
 
 
 def _list_images(paths: Iterable[PathLike]) -> Iterator[Path]:
@@ -52,6 +52,7 @@ class Predictor:
 
     Args:
         run: The `--out` of `selectaugment train`, or the result of `runs.train`.
+        model: The run's model, if it is already loaded.
 
     Attributes:
         classifier: The Keras network.
@@ -59,42 +60,53 @@ class Predictor:
         reading: Its `pixels(path)` returns the uint8 array that the network gets for a file.
     """
 
-    def __init__(self, run: PathLike) -> None:
+    def __init__(self, run: PathLike, model: Any = None) -> None:
         run = Run(run)
-        self.classifier = run.load_model().classifier
-        self.class_names, self.reading = run.class_names, run.decode_config
-        if (channels := self.reading.shape[2]) not in (1, 3):
-            raise ValueError(f"{run.path} takes {channels} channels, and image files have 1 or 3.")
+        self.model, self.task = model or run.load_model(), run.task
+        self.classifier, self.class_names = self.model.classifier, run.class_names
+        self.reading = run.decode_config
+        self.network = inference.build_network(self.classifier, self.task, run.references)
+        self.output_names = [
+            n for n in (self.task.output_name, "unknown") if n in self.network.output
+        ]
 
-    def __call__(self, *paths: PathLike, top_k: int | Literal["all"] = 1) -> Iterator[Prediction]:
-        """Classify the image files `paths`, and the images under those that are directories.
+    def __call__(
+        self, *paths: PathLike, top_k: int | Literal["all"] | None = None
+    ) -> Iterator[Prediction]:
+        """Predict for the image files `paths`, and the images under those that are directories.
 
         Each file gives its `top_k` most probable classes, which may be "all", in descending order.
-        An unreadable file gives one prediction with an `error`.
+        By default that is one class, or each label of probability 0.5 or more. A regression gives
+        one prediction with `values`, and an unreadable file one with an `error`.
         """
-        if top_k != "all" and not (isinstance(top_k, int) and top_k >= 1):
+        if top_k not in (None, "all") and not (isinstance(top_k, int) and top_k >= 1):
             raise ValueError(f"`top_k` must be a positive integer or 'all'. Received: {top_k!r}")
-        return self._predict_files(_list_images(paths), None if top_k == "all" else top_k)
+        if (channels := self.reading.shape[2]) not in (1, 3):
+            raise ValueError(f"The run takes {channels} channels, and image files have 1 or 3.")
+        return self._predict_files(
+            _list_images(paths), len(self.class_names) if top_k == "all" else top_k
+        )
 
     def _predict_files(self, files: Iterator[Path], top_k: int | None) -> Iterator[Prediction]:
         files, prefetched_files = itertools.tee(files)
         images, prefetched = itertools.tee(map_in_threads(self.reading.pixels, prefetched_files))
         readable = (image for image in prefetched if isinstance(image, np.ndarray))
-        logits = itertools.chain.from_iterable(predict_logits(self.classifier, readable))
+        rows = itertools.chain.from_iterable(
+            zip(*(batch[name] for name in self.output_names), strict=True)
+            for batch in inference.predict_batches(self.network, readable)
+        )
         for file, image in zip(files, images, strict=True):
             if isinstance(image, UnreadableImageError):
-                yield Prediction(file, None, None, str(image))
+                yield Prediction(file, error=str(image))
                 continue
-            probabilities = softmax(np.asarray(next(logits), "float64"))
-            for index in np.argsort(-probabilities, kind="stable")[:top_k]:
-                yield Prediction(file, self.class_names[index], float(probabilities[index]))
+            values, *flags = next(rows)
+            for fields in self.task.list_predictions(values, top_k):
+                yield Prediction(file, unknown=bool(flags[0]) if flags else None, **fields)
 
 
 def write_predictions(predictions: Iterable[Prediction], file: IO[str]) -> None:
-    """Write the predictions without an error as CSV."""
+    """Write predictions, none of which has an error, as CSV."""
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["file", "class", "probability"])
-    for path, class_name, probability, _ in predictions:
-        if class_name is not None:
-            name = os.fsencode(path).decode(errors="backslashreplace")
-            writer.writerow([escape_cell(name), escape_cell(class_name), f"{probability:.4f}"])
+    for index, prediction in enumerate(predictions):
+        header, row = zip(*prediction.list_cells(), strict=True)
+        writer.writerows([row] if index else [header, row])

@@ -44,7 +44,7 @@ def _make_recipe(
 
 RECIPES: dict[str, dict[str, Any]] = {
     "default": _PRETRAINED
-    | {"pretrained": dinov2.NAME, "learning_rate": 4e-4}
+    | {"pretrained": dinov2.NAME, "learning_rate": 4e-4, "feature_blocks": dinov2.FEATURE_BLOCKS}
     | {"inferred": ("resolution", "trained_blocks", "epochs", "batch_size", "learning_rate")},
     "scratch": _SCRATCH,
     "fine-tune": _PRETRAINED
@@ -121,6 +121,8 @@ def resolve_settings(
     # The plan's fields do not apply to another network than the one that they were chosen for.
     if stored and options.get("pretrained", stored.pretrained) == stored.pretrained:
         values |= {name: getattr(stored, name) for name in ("inferred", *stored.inferred)}
+        if "epochs" in {*defaults.get("inferred", ())} - {*options, *stored.inferred}:
+            values |= {"resolution": None, "inferred": (*stored.inferred, "epochs")}  # plan again
     values |= options
     values["inferred"] = tuple(name for name in values.get("inferred", ()) if name not in options)
     if "data" not in values:

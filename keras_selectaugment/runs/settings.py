@@ -32,9 +32,11 @@ _CHOICES = {
 }
 # The inclusive minimum and the exclusive maximum of each numeric field.
 _RANGES = {
-    **dict.fromkeys(("epochs", "batch_size", "intervals"), (1, math.inf)),
+    **dict.fromkeys(("batch_size", "intervals"), (1, math.inf)),
     **dict.fromkeys(("pretrain_epochs", "sub_policies"), (1, math.inf)),
-    **dict.fromkeys(("padding", "weight_decay", "learning_rate", "clip_norm"), (0, math.inf)),
+    **dict.fromkeys(
+        ("epochs", "padding", "weight_decay", "learning_rate", "clip_norm"), (0, math.inf)
+    ),
     **dict.fromkeys(("warmup", "label_smoothing"), (0, 1)),
     "seed": (0, 2**31),
     "trained_blocks": (0, dinov2.BLOCK_COUNT + 1),
@@ -61,6 +63,7 @@ class Settings:
     group_column: str | None = None
     class_level: int | None = None
     group_by_directory: bool | None = None
+    task: str | None = None  # After `plan`, None is classification.
     keep_groups: bool = True  # If False, splits keep only exact duplicates together.
     image_size: int | None = None
     resize: str = "crop"
@@ -76,6 +79,7 @@ class Settings:
     trained_blocks: int | None = None
     resolution: int | None = None  # The side to which DINOv2 scales its input. `plan` sets it.
 
+    feature_blocks: tuple[int, ...] = (dinov2.BLOCK_COUNT,)  # Those that its last layer reads.
     augmentation: str = "autoaugment"
     flip: bool | None = False
     padding: int | None = None
@@ -133,6 +137,8 @@ class Settings:
                 raise ValueError(f"`{name}` must be at least {minimum}{upper}. Received: {value}")
         if "auto" in self.augmentation.split("+") and self.augmentation != "auto":
             raise ValueError(f"'auto' cannot be part of a pool. Received: {self.augmentation!r}")
+        if not (self.epochs or self.head_first):
+            raise ValueError("`epochs` must be at least 1, unless a linear head is fitted first.")
         if self.weights != "imagenet" and not self.pretrained:
             raise ValueError(f"`weights` requires `pretrained`. Received: weights={self.weights!r}")
         if self.trained_blocks is not None and not self.uses_dinov2:

@@ -1,23 +1,33 @@
 import numpy as np
 import pytest
-from scipy.special import softmax
 
-from keras_selectaugment.analysis.linear import fit_linear_classifier
-
-
-@pytest.mark.parametrize("classes", [[0, 1], [1, 2, 4]])
-def test_separable_classes_are_separated_and_absent_classes_get_no_probability(classes):
-    labels = np.array(classes * 20)
-    features = 200.0 * np.eye(5)[labels] + 1000
-    kernel, bias = fit_linear_classifier(features, labels, 5)
-    probabilities = softmax(features @ kernel + bias, axis=1)
-    np.testing.assert_array_equal(probabilities.argmax(axis=1), labels)
-    assert np.delete(probabilities, classes, axis=1).max() < 1e-6
+from keras_selectaugment.analysis.linear import assign_folds, fit_ridge, predict_out_of_fold
 
 
-@pytest.mark.parametrize("l2_penalty", [10.0, 1000.0])
-def test_solution_is_a_stationary_point_of_the_penalized_loss(l2_penalty):
-    features, labels = np.random.default_rng(0).normal(size=(60, 512)), np.arange(60) % 3
-    kernel, bias = fit_linear_classifier(features, labels, 3, l2_penalty)
-    gradient = features.T @ (softmax(features @ kernel + bias, axis=1) - np.eye(3)[labels])
-    np.testing.assert_allclose(-gradient, l2_penalty * features.var() * kernel, atol=0.05)
+@pytest.mark.parametrize(("penalty", "width"), [(0.1, 20), (3.0, 200)])
+def test_solution_is_a_stationary_point_of_the_penalized_loss(penalty, width):
+    random = np.random.default_rng(0)
+    features = random.normal(5, np.linspace(1, 3, width), (60, width))
+    targets, weights = random.normal(size=(60, 2)), random.uniform(0.5, 2, 60)
+    model = fit_ridge(features, targets, weights, penalty)
+    gradient = features.T @ (weights[:, None] * (targets - model(features)))
+    expected = penalty * width * features.var(axis=0)[:, None] * model.kernel
+    np.testing.assert_allclose(gradient, expected, atol=1e-6)
+
+
+def test_folds_keep_groups_whole_and_spread_each_class():
+    groups = np.repeat(np.arange(42), 3)
+    labels = np.where(groups < 40, groups % 2, 2)
+    folds = assign_folds(labels, groups)
+    assert len(set(zip(groups, folds, strict=True))) == 42
+    assert np.bincount(folds[labels == 0]).tolist() == [12] * 5
+
+
+def test_out_of_fold_outputs_keep_their_order_and_come_from_other_groups():
+    groups = np.random.default_rng(0).integers(0, 20, 100)
+
+    def fit(indices):
+        return lambda rows: np.column_stack([rows, np.isin(groups[rows], groups[indices])])
+
+    outputs = predict_out_of_fold(fit, np.arange(100), groups % 2, groups)
+    assert outputs[:, 0].tolist() == list(range(100)) and not outputs[:, 1].any()

@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 from html.parser import HTMLParser
 
@@ -8,19 +9,22 @@ from hypothesis import strategies as st
 from sklearn.metrics import (
     balanced_accuracy_score,
     confusion_matrix,
+    f1_score,
     log_loss,
     precision_recall_fscore_support,
+    r2_score,
     top_k_accuracy_score,
 )
 
 from keras_selectaugment.analysis.plots import plot_curves
-from keras_selectaugment.analysis.report_page import Misclassification, RunReport
+from keras_selectaugment.analysis.report_page import Mistake, RunReport
 from keras_selectaugment.analysis.scores import (
     Scores,
-    compute_mcnemar_p_value,
+    compute_sign_test,
     compute_wilson_interval,
     fit_temperature,
 )
+from keras_selectaugment.analysis.target_scores import RegressionScores, TagScores
 
 
 def generate_logits(classes, seed=0):
@@ -31,11 +35,10 @@ def generate_logits(classes, seed=0):
 
 
 def make_report(scores, names, text="", curves=None):
-    misclassifications = [
-        Misclassification(text, text, text, 0.9, np.zeros((4, 4, channels), "uint8"))
-        for channels in (1, 2, 5)
+    mistakes = [
+        Mistake(text, text, text, np.zeros((4, 4, channels), "uint8")) for channels in (1, 2, 5)
     ]
-    return RunReport(text, [text, text], [text], scores, names, misclassifications, curves, text)
+    return RunReport(text, [text, text], [text], scores, names, mistakes, curves, text)
 
 
 @given(st.integers(6, 20), st.integers(0, 99))
@@ -53,21 +56,21 @@ def test_metrics_equal_those_of_scikit_learn(classes, seed):
     precision, recall, _, _ = precision_recall_fscore_support(
         labels, p.argmax(1), average=None, zero_division=np.nan
     )
-    table = make_report(scores, [str(n) for n in range(classes)]).tabulate_classes()[1:]
+    table = scores.tabulate([str(n) for n in range(classes)])["Each class"][1:]
     assert [row[2:] for row in table] == [
         [f"{a:.1%}".replace("nan%", "-"), f"{b:.1%}"]
         for a, b in zip(precision, recall, strict=True)
     ]
     wrong = sorted(np.flatnonzero(p.argmax(1) != labels), key=lambda index: -p[index].max())
-    assert scores.get_misclassified_indices(5).tolist() == wrong[:5]
+    assert scores.get_worst_indices(5).tolist() == wrong[:5]
 
 
 def test_the_interval_and_the_paired_test_have_their_textbook_values():
     assert compute_wilson_interval(0.9, 100) == pytest.approx((0.8256, 0.9448), abs=1e-4)
     first = np.array([True] * 9 + [False] + [True] * 50)
     second = np.array([False] * 9 + [True] + [True] * 50)
-    assert compute_mcnemar_p_value(first, second) == (9, 1, pytest.approx(22 / 1024))
-    assert compute_mcnemar_p_value(first, first) == (0, 0, 1)
+    assert compute_sign_test(~first, ~second) == (9, 1, pytest.approx(22 / 1024))
+    assert compute_sign_test(first, first) == (0, 0, 1)
 
 
 @pytest.mark.parametrize("classes", [3, 20, 70])
@@ -118,3 +121,37 @@ def test_report_of_6000_classes_needs_no_dense_matrix():
     page, (_, peak_bytes) = report.to_html(), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert "class 5999" in page and peak_bytes < 30e6
+
+
+@given(st.integers(1, 4), st.integers(0, 99))
+def test_regression_and_tag_metrics_equal_those_of_scikit_learn(width, seed):
+    targets, noise = np.random.default_rng(seed).normal(size=(2, 40, width))
+    metrics = RegressionScores(targets, targets + noise).metrics
+    assert metrics["r2"] == pytest.approx(r2_score(targets, targets + noise))
+    assert metrics["mean_absolute_error"] == pytest.approx(np.abs(noise).mean())
+    tags, predicted = (targets > 0).astype(float), (targets + noise > 0).astype(float)
+    f1 = TagScores(tags, predicted).metrics["f1"]
+    assert f1 == pytest.approx(f1_score(tags.ravel(), predicted.ravel()))
+
+
+def test_bootstrap_interval_counts_a_group_once():
+    errors = np.random.default_rng(0).exponential(size=(50, 1))
+    scores = RegressionScores(
+        np.arange(500.0)[:, None], np.arange(500.0)[:, None] + errors.repeat(10, 0)
+    )
+    low, high = re.search(
+        r"interval (\S+) to (\S+)\)", scores.describe(np.arange(500) // 10, "")
+    ).groups()
+    assert float(high) - float(low) == pytest.approx(3.92 * errors.std() / 50**0.5, rel=0.15)
+
+
+def test_coverage_table_gives_the_accuracy_above_each_probability():
+    scores = Scores.from_logits(*generate_logits(8))
+    for threshold, covered, accuracy in scores.tabulate(list("abcdefgh"))[
+        "Accuracy against coverage"
+    ][1:]:
+        mask = scores.confidence >= float(threshold[:-1]) / 100
+        assert (covered, accuracy) == (
+            f"{mask.mean():.1%}",
+            f"{scores.is_correct[mask].mean():.1%}",
+        )

@@ -230,7 +230,6 @@ def test_pooled_splits_dropped_pages_and_dark_files_are_noted(tmp_path):
 
 def test_description_counts_images_by_class_and_split(tmp_path):
     data = load_data(write_tree(tmp_path, "{split}/{name}/{i}.png", SPLITS), max_image_size=8)
-    assert data.source_size == (16, 24)
     assert data.describe()[:3] == [
         "Read from class directories.",
         "3 classes (training/validation/test images): "

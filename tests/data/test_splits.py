@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_selectaugment.data import DecodeConfig, Split
-from keras_selectaugment.data.batches import Batches, ShuffledBatches
+from keras_selectaugment.data.batches import Batches
 from keras_selectaugment.data.splits import hold_out
 
 
@@ -34,15 +34,15 @@ def test_batches_depend_on_the_seed_and_the_epoch_alone(count, size, seed):
         return [index for i in range(len(batches)) for index in batches[i][0].ravel().tolist()]
 
     def list_epoch(seed, *epochs):
-        batches = ShuffledBatches(build_indexed_split([0] * count), size, seed)
+        batches = Batches(build_indexed_split([0] * count), size, len, seed)
         for epoch in epochs:
-            batches.shuffle(epoch)
+            batches.shuffler.set_epoch(epoch)
         return list_samples(batches)
 
     assert list_epoch(seed, 3) == list_epoch(seed, 1, 2, 3)
     assert list_epoch(seed + 1, 3) != list_epoch(seed, 3) != list_epoch(seed, 2)
     assert len(set(list_epoch(seed, 3))) == count - count % min(size, count)
-    assert list_samples(Batches(build_indexed_split([0] * count), size)) == list(range(count))
+    assert list_samples(Batches(build_indexed_split([0] * count), size, len)) == list(range(count))
 
 
 @given(st.lists(st.integers(1, 4), min_size=12, max_size=40), st.integers(0, 8), st.integers(0, 99))

@@ -34,13 +34,15 @@ def test_default_without_weights_names_the_alternative(wide_photos, tmp_path, mo
 @pytest.mark.tensorflow
 @pytest.mark.slow
 def test_default_network_sees_the_whole_of_a_wide_image(wide_photos, tmp_path, monkeypatch):
-    monkeypatch.delattr(runs.evaluation, "score_split")  # The report reuses the result's scores.
+    monkeypatch.delattr(runs.evaluation, "score_run")  # The report reuses the result's scores.
     lines, options = [], {"epochs": 1, "trained_blocks": 1, "selector": "none"}
     run = runs.train(wide_photos, tmp_path / "run", log=lines.append, **options)
     assert (run.settings.pretrained, run.result["test_accuracy"]) == ("dinov2-small", 1)
-    plan_index = next(index for index, line in enumerate(lines) if "Estimated time" in line)
+    plan_index = next(
+        index for index, line in enumerate(lines) if line.startswith("Fine-tuning the last")
+    )
     assert lines[plan_index + 1].startswith("epoch 1/1")
-    assert any(line.startswith("Test accuracy 100.00%") for line in lines)
+    assert any("accuracy 100.00%" in line for line in lines)
     first, second = runs.Predictor(run)(wide_photos / "red/0.png", top_k=5)
     assert (first.class_name, first.probability + second.probability) == ("red", pytest.approx(1))
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -62,8 +62,14 @@ def test_run_whose_plan_had_no_batch_size_resumes_unchanged():
     assert plan.apply_plan(resolve_settings(None, stored, data="-"), data) == stored
 
 
-@pytest.mark.parametrize(("hardware", "side"), [("small-cpu", 126), ("accelerator", 200)])
-def test_large_arrays_are_reduced_for_the_hardware(hardware, side, tmp_path):
-    images = np.random.default_rng(0).integers(0, 256, (20, 200, 200, 1), "uint8")
+@pytest.mark.parametrize(("epochs", "side"), [(0, 126), (None, 224)])
+def test_large_arrays_are_reduced_to_what_the_plan_affords(epochs, side, tmp_path, monkeypatch):
+    monkeypatch.setitem(plan.BUDGETS, "small-cpu", 1.6e11)
+    images = np.random.default_rng(0).integers(0, 256, (20, 300, 300, 1), "uint8")
     np.savez(path := tmp_path / "data.npz", x_train=images, y_train=np.arange(20) % 2)
-    assert plan.load_run_data(resolve_settings(data=path), hardware=hardware).shape[0] == side
+    assert (
+        plan.load_run_data(resolve_settings(data=path, epochs=epochs), hardware="small-cpu").shape[
+            0
+        ]
+        == side
+    )

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from fakes import make_data
 
-from keras_selectaugment.data.batches import ShuffledBatches
+from keras_selectaugment.data.batches import Batches
 from keras_selectaugment.runs import builders
 from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
+from keras_selectaugment.runs.tasks import build_task
 
 IMAGENET, FINE = (30, 60, 90, 120, 150), (30, 60, 90)
 TABLE_6 = {
@@ -26,8 +27,9 @@ SHAPE = (32, 32, 3)
 
 
 def build_compiled_model(settings, class_count=4, steps_per_epoch=2):
-    model = builders.build_model(settings, SHAPE, class_count)
-    return builders.compile_model(model, settings, steps_per_epoch)
+    model = builders.build_model(task := build_task(settings, range(class_count)), SHAPE)
+    builders.compile_model(model, task, steps_per_epoch)
+    return model
 
 
 @pytest.mark.parametrize("name", TABLE_6)
@@ -44,7 +46,9 @@ def train_two_steps(settings, class_count):
     model = build_compiled_model(settings, class_count)
     model.run_eagerly = True  # Two steps of a deep network take less time than its tracing.
     first = model.trainable_weights[-1].numpy()
-    batches = ShuffledBatches(data.train, 4, 0, builders.get_one_hot_width(settings, class_count))
+    batches = Batches(
+        data.train, 4, build_task(settings, data.class_names).build_encoder(data.train), 0
+    )
     logs = model.fit(batches, verbose=0).history
     is_changed = not np.array_equal(first, model.trainable_weights[-1].numpy())
     return logs, int(model.optimizer.iterations), is_changed
@@ -95,7 +99,7 @@ def test_fine_tuning_trains_all_but_the_batch_normalisation():
 def test_the_default_is_auto_and_respects_flip_and_padding():
     def describe_model(**overrides):
         settings = resolve_settings("scratch", data="x", **overrides)
-        config = builders.build_model(settings, (16, 16, 3), 4).get_config()
+        config = builders.build_model(build_task(settings, "abcd"), (16, 16, 3)).get_config()
         (layer,), base = config["augmentation"], config["base_augmentation"]
         options = keras.saving.deserialize_keras_object(layer).get_config()
         options = {key: options[key] for key in ("always", "never", "ranges") if options.get(key)}

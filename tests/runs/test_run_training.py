@@ -11,7 +11,6 @@ from fakes import Interrupt, make_data, train_run
 from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.runs import Run
 from keras_selectaugment.runs.execution import get_baseline_settings, train_model
-from keras_selectaugment.runs.linear_head import fit_linear_head
 from keras_selectaugment.runs.pipeline import write_report
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.settings import Settings
@@ -100,7 +99,7 @@ def test_linear_head_is_kept_and_calibrated_if_fine_tuning_is_worse(settings, tm
     probabilities = np.array(keras.ops.softmax(run.load_model()(images.astype("float32"))))
     assert (run.result["kept"], run.result["probe_val_accuracy"]) == ("probe", 1)
     np.testing.assert_array_equal(probabilities.argmax(axis=1), labels)
-    target = (len(labels) + 1) / (len(labels) + 2)
+    target = 51 / 52  # calibrated on the 50 training and validation images
     assert probabilities.max(axis=1).mean() == pytest.approx(target, abs=0.03)
 
     (run.path / "audit.html").touch()
@@ -132,25 +131,6 @@ def test_policy_pretrained_with_another_network_stays_frozen(settings, tmp_path)
     first = Run(run.path / "pretraining")
     assert (first.settings.network, len(first.history)) == ("wrn-10-1", 2)
     np.testing.assert_equal(dict(np.load(run.policy_path)), dict(np.load(first.policy_path)))
-
-
-def build_linear_classifier(data):
-    dense = keras.layers.Dense(data.num_classes, kernel_initializer="zeros")
-    return keras.Sequential([keras.Input(data.shape), keras.layers.Flatten(), dense])
-
-
-@pytest.mark.parametrize("classes", [[0, 1], [1, 2, 4]])
-def test_initial_and_best_head_separate_separable_features(classes):
-    labels = np.array(classes * 20)
-    images = 200 * np.eye(5, dtype="uint8")[labels][:, None, None]
-    classifier = build_linear_classifier(data := make_data(images, labels, max(classes) + 1))
-    best_weights, logits = fit_linear_head(
-        classifier, data, data.validation, Settings("-", batch_size=10)
-    )
-    for weights in (classifier.get_weights(), best_weights):
-        classifier.set_weights(weights)
-        np.testing.assert_array_equal(np.argmax(classifier(images.astype("float32")), 1), labels)
-    np.testing.assert_allclose(logits, classifier(images.astype("float32")), atol=1e-4)
 
 
 def test_balanced_classes_give_a_rare_class_recall(tmp_path):

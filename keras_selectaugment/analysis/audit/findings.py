@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_selectaugment.analysis.audit.label_scores import score_labels
+from keras_selectaugment.analysis.target_scores import format_row
 from keras_selectaugment.data import Data
 
 LABEL_CONFLICT, LEAK, SUSPECT_LABEL, REDUNDANCY = range(4)
@@ -38,7 +39,12 @@ class Finding(NamedTuple):
 def _list_samples(data: Data, split_name: str) -> Iterator[Sample]:
     split = data.splits[split_name]
     for index, (name, label) in enumerate(zip(split.names, split.labels, strict=True)):
-        yield Sample(str(name), split_name, data.class_names[label], index, split.digests[index])
+        text = (
+            data.class_names[label]
+            if split.targets is None
+            else format_row(split.targets[index], data.class_names)
+        )
+        yield Sample(str(name), split_name, text, index, split.digests[index])
 
 
 def _describe_cluster(members: list[Sample]) -> Iterator[Finding]:

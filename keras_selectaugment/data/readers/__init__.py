@@ -28,7 +28,8 @@ def _call_reader(
         from keras_selectaugment.data.readers.directory import read_directory
 
         return read_directory(path, layout, bool(decode_config and decode_config.legacy_reading))
-    if options := [f"--{name.replace('_', '-')}" for name, value in vars(layout).items() if value]:
+    names = [name for name, value in vars(layout).items() if value and value != "classification"]
+    if options := [f"--{name.replace('_', '-')}" for name in names]:
         raise ValueError(f"{', '.join(options)} needs a directory of images. Received: {source}")
     if path.is_file():
         return npz.read_npz(path, decode_config)

@@ -23,31 +23,7 @@ def check_label_lengths(labels: Sequence[str]) -> None:
         )
 
 
-def _check_single_label(labels: set[str]) -> None:
-    """Raise if some of the `labels` are combinations of other labels."""
-    for separator in (r"\s*[,;|/]\s*", r"\s+"):
-        tokens = {label: frozenset(re.split(separator, label)) for label in labels}
-        counts = Counter(tokens.values())
-        # In "clear primary" and "clear primary water", no token needs to occur alone.
-        has_more_labels_than_tokens = len(labels) > len(frozenset().union(*counts))
-        extensions = {
-            label for label, words in tokens.items() if any(words - {w} in counts for w in words)
-        }
-        is_combinatorial = has_more_labels_than_tokens and 3 * len(extensions) > len(labels)
-        if combinations := sorted(
-            label
-            for label, words in tokens.items()
-            if len(words) > 1
-            and (words <= labels or counts[words] > 1 or (is_combinatorial and label in extensions))
-        ):
-            raise ValueError(
-                f"Cells such as {combinations[0]!r} contain several labels, and the command does "
-                "not train multi-label classifiers. Keep one label for each image or, if that is "
-                "the name of one class, join its words with underscores."
-            )
-
-
-def clean_labels(cells: list[str], notes: list[str]) -> list[str]:
+def unify_spellings(cells: list[str], notes: list[str]) -> list[str]:
     """Return a table's label `cells` with one spelling for each class, and "" for no label."""
     check_label_lengths(cells)
     counts = Counter(cells)
@@ -66,7 +42,6 @@ def clean_labels(cells: list[str], notes: list[str]) -> list[str]:
             notes.append(f"The label {label!r} ({count:,} images) is read as {usual!r}.")
             label = usual
         labels[cell] = label
-    _check_single_label(set(labels.values()) - {""})
     return [labels[cell] for cell in cells]
 
 

@@ -3,13 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_selectaugment.data import file_listing
 from keras_selectaugment.data.readers import class_directories, other_tasks, parquet
-from keras_selectaugment.data.readers.classes import clean_labels, encode_labels
 from keras_selectaugment.data.readers.exports import read_table
 from keras_selectaugment.data.readers.image_index import ImageIndex
 from keras_selectaugment.data.readers.plain_table import LabelTable, UnrelatedTableError
@@ -19,7 +19,9 @@ from keras_selectaugment.data.readers.split_names import (
     parse_split_name,
 )
 from keras_selectaugment.data.readers.table_files import TABLE_SUFFIXES
+from keras_selectaugment.data.readers.targets import clean_labels, encode_targets
 from keras_selectaugment.data.sources import (
+    TASK_NAMES,
     DirectoryLayout,
     Listing,
     Sample,
@@ -93,7 +95,7 @@ def _read_table_samples(
     """Return the samples of `table`, whose image may be None, and a description of its columns."""
     labels, label_columns = pd.Series("", table.cells.index), list[str]()
     if has_labels:
-        labels, label_columns = table.read_labels(layout.label_column)
+        labels, label_columns = table.read_labels(layout)
     splits = pd.Series([default_split] * len(labels), labels.index, object)
     split_column = table.find_split_column()
     if split_column and split_column not in label_columns:
@@ -134,10 +136,11 @@ def _join_tables(
         paths[description].append(table.path.relative_to(index.root) if is_inside else table.path)
         notes += table.notes
     notes += describe_pooled_splits(stems)
-    labels = clean_labels([sample.label for sample in samples], notes)
+    labels = clean_labels([sample.label for sample in samples], layout.task, notes)
     samples = [s._replace(label=y) for s, y in zip(samples, labels, strict=True) if s.image]
-    if lost := set(labels) - {sample.label for sample in samples} - {""}:
-        raise ValueError(f"No image of {format_truncated_list(sorted(lost))} is in {index.root}.")
+    lost = set(labels) - {sample.label for sample in samples} - {""}
+    if names := sorted(label for label in lost if isinstance(label, str)):
+        raise ValueError(f"No image of {format_truncated_list(names)} is in {index.root}.")
     return samples, " and ".join(
         f"{format_truncated_list(p)} ({text})" for text, p in paths.items()
     )
@@ -147,7 +150,7 @@ def _complete_table_samples(
     samples: list[Sample], index: ImageIndex, notes: list[str]
 ) -> list[Sample]:
     """Give each sample a split, and merge the lines that name one image in one split."""
-    samples = [s for s in samples if s.label and s.split != "unlabelled"]
+    samples = [s for s in samples if s.label != "" and s.split != "unlabelled"]
     split_names = {}  # of the directories that are splits, and not a class such as "train"
     for parent, label in {(s.image.parent, s.label) for s in samples if not s.split}:
         parts = map(normalize_name, reversed(parent.relative_to(index.root).parts))
@@ -155,13 +158,15 @@ def _complete_table_samples(
     splits = {name: infer_split(name) for name in split_names.values()}
     splits = splits if len(set(splits.values())) > 1 or any(s.split for s in samples) else {}
     notes += describe_pooled_splits(splits)
-    labels: dict[Path, str] = {}
+    labels: dict[Path, Any] = {}
     unique = {}
     for sample in samples:
-        if (label := labels.setdefault(sample.image, sample.label)) != sample.label:
+        if isinstance(label := labels.setdefault(sample.image, sample.label), frozenset):
+            labels[sample.image] |= sample.label
+        elif label != sample.label:
             raise ValueError(
                 f"{sample.image.relative_to(index.root)} is labelled {label} and {sample.label}. "
-                "The command does not train multi-label classifiers: keep one label for each image."
+                "Keep one label for each image or, if both are right, give --task multi-label."
             )
         split = sample.split or splits.get(split_names[sample.image.parent]) or "train"
         unique[sample.image, split] = sample._replace(split=split)
@@ -170,7 +175,7 @@ def _complete_table_samples(
     ]:
         names = format_truncated_list(path.relative_to(index.root) for path in repeated)
         notes.append(f"{len(repeated):,} files are listed in several splits: {names}.")
-    return list(unique.values())
+    return [sample._replace(label=labels[sample.image]) for sample in unique.values()]
 
 
 def _select_label_tables(tables: list[LabelTable], layout: DirectoryLayout) -> list[LabelTable]:
@@ -319,9 +324,8 @@ def _read_samples(
     tables, errors = _read_tables(index, other_files, layout)
     _check_group_column(tables, layout.group_column, index.root)
     samples, directory_notes, directory_error = list[Sample](), list[str](), None
-    has_label_option = layout.label_column or (
-        layout.labels and _select_label_tables(tables, layout)
-    )
+    needs_table = layout.label_column or layout.task in TASK_NAMES[1:]
+    has_label_option = needs_table or (layout.labels and _select_label_tables(tables, layout))
     if not has_label_option:
         try:
             if not (layout.class_level or index.is_legacy):
@@ -381,8 +385,8 @@ def read_directory(root: Path, layout: DirectoryLayout, is_legacy: bool = False)
     positions = {image: position for position, image in enumerate(images)}
     samples.sort(key=lambda sample: positions[sample.image])
     paths, labels, splits, groups = zip(*samples, strict=True)
-    indices, class_names = encode_labels(
-        np.array(labels), None if from_table else sorted(set(labels))
+    indices, class_names, targets = encode_targets(
+        labels, None if from_table else sorted(set(labels))
     )
     names = np.array([normalize_name(path.relative_to(root).as_posix()) for path in paths])
     listing = Listing(
@@ -399,4 +403,9 @@ def read_directory(root: Path, layout: DirectoryLayout, is_legacy: bool = False)
     if group_names := sorted(set(groups) - {""}):
         examples = format_truncated_list(group_names, 3)
         description += f" No held-out split divides any of {len(group_names):,} groups: {examples}."
-    return Source(listing, class_names, 3, description, notes)
+    are_numbers = all(re.fullmatch(r"-?[\d.,]+", name) for name in class_names)
+    if from_table and are_numbers and len(class_names) > 2 and not (targets or layout.task):
+        description += (
+            " The numbers are read as classes. If they are amounts, give --task regression."
+        )
+    return Source(listing, class_names, 3, description, notes, targets=targets)

@@ -1,4 +1,4 @@
-"""Recognizing the data of a task other than classification, so that it is not read as classes."""
+"""Recognizing masks and detection annotations, so that they are not read as classes."""
 
 import contextlib
 import re
@@ -7,15 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from PIL import Image
 
 from keras_selectaugment.data.decoding import UnreadableImageError, open_image
-from keras_selectaugment.data.readers.classes import MISSING_VALUE
-from keras_selectaugment.data.sources import format_truncated_list
-
-_MAX_GRADE_COUNT = 10  # This many distinct fractions, such as doses or ratings, are classes.
-_NUMBER = r"^[$€£<>~]? ?([-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?) ?(?:[^\W\d]{1,5}|%|°\w?)?$"
 
 _MIN_MASK_SHARE = 0.1  # of all images, in the directories of one name
 _MIN_AGREEMENT = 0.8  # the fraction of the inspected files for which a property must hold
@@ -30,21 +24,6 @@ _ANNOTATION_FORMATS = {
     "COCO": (".json", rb'\A\s*\{(?=.*"(licenses|categories|images)")(?=.*"(file_name|bbox)")'),
     "Pascal VOC": (".xml", rb"<annotation[ >].*<bndbox>"),
 }
-
-
-def check_not_measurements(cells: pd.Series, path: Path) -> None:
-    """Raise if the table column `cells` holds many distinct numbers that are not all integers."""
-    cells = cells[[bool(cell) and not MISSING_VALUE.fullmatch(cell) for cell in cells]]
-    numbers = cells.str.extract(_NUMBER)[0].str.replace(",", ".").astype(float).dropna()
-    is_numeric = len(numbers) > _MIN_AGREEMENT * len(cells)
-    if is_numeric and numbers.nunique() > _MAX_GRADE_COUNT and (numbers % 1).any():
-        raise ValueError(
-            f"The column {cells.name!r} of {path} holds measurements "
-            f"({format_truncated_list(cells.unique(), 3)}), and the command trains only "
-            "classifiers. Train a regression in Python: model = ksa.SelectAugment(network); "
-            'model.compile("adam", "mse"); model.fit(images, measurements). If the numbers name '
-            "classes, write a letter before each."
-        )
 
 
 class _Texture(NamedTuple):

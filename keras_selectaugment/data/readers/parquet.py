@@ -9,10 +9,11 @@ import pyarrow
 import pyarrow.parquet
 
 from keras_selectaugment.data.blobs import Blob, BlobStore
-from keras_selectaugment.data.readers.classes import clean_labels, encode_labels
+from keras_selectaugment.data.readers.classes import encode_labels
 from keras_selectaugment.data.readers.plain_table import LabelTable
 from keras_selectaugment.data.readers.split_names import describe_pooled_splits, infer_split
 from keras_selectaugment.data.readers.table_files import build_frame
+from keras_selectaugment.data.readers.targets import clean_labels, encode_targets
 from keras_selectaugment.data.sources import DirectoryLayout, Listing, Source, format_truncated_list
 
 
@@ -56,14 +57,14 @@ def _read_file(
     table.group_column, table.is_legacy = layout.group_column, is_legacy
     if layout.group_column not in (None, "none"):
         table.check_column(layout.group_column, "--group-column")
-    labels, label_columns = table.read_labels(layout.label_column)
+    labels, label_columns = table.read_labels(layout)
     samples = pd.DataFrame({"item": items, "label": labels, "split": None}, labels.index)
     samples["group"] = table.read_groups(label_columns)[0]
     if split_column := table.find_split_column():
         samples["split"] = table.read_splits(split_column, labels != "")
     metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     feature = metadata.get("info", {}).get("features", {}).get(label_columns[0], {})
-    return samples, feature.get("names")
+    return samples, feature.get("feature", feature).get("names")  # nested for a list of tags
 
 
 def read_parquet_images(
@@ -86,12 +87,15 @@ def read_parquet_images(
         frames.append(samples.assign(split=[cell or split or "train" for cell in samples["split"]]))
     samples = pd.concat(frames)
     samples = samples[samples["split"] != "unlabelled"]
-    labels = np.array(clean_labels(samples["label"].tolist(), notes))
-    if class_names:
-        labels = np.where(labels == "", "-1", labels).astype(int)
-    labels, class_names = encode_labels(labels, class_names)
+    cells = clean_labels(samples["label"].tolist(), layout.task, notes)
+    if class_names and all(isinstance(cell, str) for cell in cells):
+        indices = np.array([cell or "-1" for cell in cells]).astype(int)
+        labels, class_names, targets = *encode_labels(indices, class_names), None
+    else:
+        labels, class_names, targets = encode_targets(cells, class_names)
     items, groups, split_names = (samples[key].tolist() for key in ("item", "group", "split"))
     item_names = np.array(list(map(str, items)))
     listing = Listing(np.array(items), labels, item_names, np.array(groups), np.array(split_names))
     description = f"Read as Hugging Face Parquet files: {format_truncated_list(names)}."
-    return Source(listing, class_names, 3, description, notes + describe_pooled_splits(splits))
+    notes += describe_pooled_splits(splits)
+    return Source(listing, class_names, 3, description, notes, targets=targets)

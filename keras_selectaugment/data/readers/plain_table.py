@@ -9,13 +9,13 @@ import pandas as pd
 from keras_selectaugment.data.readers.class_directories import GROUP_WORDS
 from keras_selectaugment.data.readers.classes import MISSING_VALUE, UNLABELLED_NAME
 from keras_selectaugment.data.readers.image_index import ImageIndex, has_image_suffix
-from keras_selectaugment.data.readers.other_tasks import check_not_measurements
 from keras_selectaugment.data.readers.split_names import (
     describe_pooled_splits,
     infer_split,
     parse_split_name,
 )
-from keras_selectaugment.data.sources import format_truncated_list
+from keras_selectaugment.data.readers.targets import has_measurements, read_measurements
+from keras_selectaugment.data.sources import DirectoryLayout, format_truncated_list
 
 # Column names, in lower case and without punctuation.
 _FILE_NAME = re.compile(r"(file|image|img|path|photo|picture)+(name|id|path|url)?s?")
@@ -245,32 +245,29 @@ class LabelTable:
         has_labels = self.find_named_label_columns() or self.find_label_candidates()
         return bool(self.find_group_columns()) and not has_labels
 
-    def read_labels(self, option: str | None) -> tuple[pd.Series, list[str]]:
-        """Return each line's label and the columns read. `option` is `--label-column`."""
-        if option:
+    def read_labels(self, layout: DirectoryLayout) -> tuple[pd.Series, list[str]]:
+        """Return each line's `Label` and the columns read."""
+        if option := layout.label_column:
             names = [option] if option in self.cells else option.split(",")
             names = [self.check_column(name.strip(), "--label-column") for name in names]
         else:
             names = self.find_named_label_columns() or self.find_label_candidates()
-        if len(names) == 1 and not self.is_legacy:
-            check_not_measurements(self.cells[names[0]], self.path)
+        cells, may_infer = self.cells[names], layout.task is None and not self.is_legacy
+        are_measurements = may_infer and all(has_measurements(cells[name]) for name in names)
+        if names and (layout.task == "regression" or are_measurements):
+            return read_measurements(cells, self.path), names
         flags = {name: _parse_booleans(self.cells[name]) for name in names}
-        cells = self.cells[names]
         if all(column is not None for column in flags.values()) and any(
             not cells[name].equals(cells[names[0]]) for name in names
         ):
-            return self._read_one_hot(pd.DataFrame(flags)), names
+            return _read_flags(pd.DataFrame(flags), layout.task), names
         # Equivalent columns, such as a class's index and its name, give the name.
         class_count = len(cells.drop_duplicates())
         is_identifier = class_count == len(cells) > 10 and not (
-            option or self.find_named_label_columns()
+            option or layout.task or self.find_named_label_columns()
         )
         if set(cells.nunique()) == {class_count} and not is_identifier:
             name = max(names, key=lambda name: any(map(str.isalpha, "".join(cells[name]))))
-            if (
-                is_list := cells[name].map(lambda cell: bool(re.match(r"[\[{].*[,:]", cell)))
-            ).any():
-                raise self._build_multi_label_error(is_list)
             return cells[name], [name]
         raise ValueError(
             f"Which column of {self.path} contains the labels? Give --label-column, one of: "
@@ -278,15 +275,12 @@ class LabelTable:
             "For one-hot columns give all of them, separated by commas."
         )
 
-    def _read_one_hot(self, flags: pd.DataFrame) -> pd.Series:
-        flags = flags[[name for name in flags if not UNLABELLED_NAME.fullmatch(name)]]
-        if (has_several := flags.sum(axis=1) > 1).any():
-            raise self._build_multi_label_error(has_several)
-        return flags.idxmax(axis=1).where(flags.any(axis=1), "")
 
-    def _build_multi_label_error(self, has_several: pd.Series) -> ValueError:
-        return ValueError(
-            f"Line {has_several.idxmax()} of {self.path} ({self.format_name}) has several labels "
-            "or regions, and the command does not train multi-label classifiers or detectors. "
-            "Keep one label for each image, or select one column with --label-column."
-        )
+def _read_flags(flags: pd.DataFrame, task: str | None) -> pd.Series:
+    """Return the labels of a column for each class. Among tags, a line without any has none."""
+    is_unlabelled = flags.filter([name for name in flags if UNLABELLED_NAME.fullmatch(name)])
+    flags = flags.drop(columns=is_unlabelled.columns)
+    if task != "multi-label" and flags.sum(axis=1).max() <= 1:
+        return flags.idxmax(axis=1).where(flags.any(axis=1), "")
+    tags = pd.Series([frozenset(flags.columns[row]) for row in flags.to_numpy()], flags.index)
+    return tags.where(flags.any(axis=1) | ~is_unlabelled.any(axis=1), "")

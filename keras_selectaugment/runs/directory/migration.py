@@ -9,7 +9,7 @@ from typing import Any
 from keras_selectaugment.data import Data
 from keras_selectaugment.runs.directory.file_io import explain_load_errors
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def _read_input_shape(model_path: Path) -> list[int] | None:
@@ -63,6 +63,9 @@ def migrate_settings(stored: Any, path: Path) -> dict[str, Any]:
         stored = _migrate_format_2(stored)
     if stored["version"] <= 3:
         stored = stored | {"reading": stored["reading"] | {"legacy_reading": True}}
+    if stored["version"] <= 4:
+        inferred = [*stored["settings"].get("inferred", ()), "feature_blocks"]
+        stored = stored | {"settings": stored["settings"] | {"inferred": inferred}}
     return stored
 
 

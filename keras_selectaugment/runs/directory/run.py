@@ -2,19 +2,21 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import keras
 import numpy as np
 
-from keras_selectaugment.data import Data, DecodeConfig
+from keras_selectaugment.analysis.scores import BaseScores
+from keras_selectaugment.data import Data, DecodeConfig, Split
 from keras_selectaugment.files import TEMPORARY_PREFIX
 from keras_selectaugment.runs.directory.file_io import (
     History,
@@ -30,9 +32,23 @@ from keras_selectaugment.runs.directory.migration import (
     compute_fingerprint,
     migrate_settings,
 )
+from keras_selectaugment.runs.inference import References
 from keras_selectaugment.runs.settings import LEARNED_SELECTORS, Settings
+from keras_selectaugment.runs.tasks import RunTask, build_task
 
 _SCHEDULE_FIELDS = {"epochs", "milestones", "learning_rate"}
+_UPDATE_INPUTS = {"settings.json", "class_names.json", "features.npz", "splits.npz", ".lock"}
+
+
+class Outcome(NamedTuple):
+    """A model to store, and what is stored with it."""
+
+    model: keras.Model
+    trained: Split  # the samples that it was trained or selected on
+    references: References
+    scores: BaseScores  # on the test split, or of cross-validation on all splits
+    unknown_mask: Any  # of the scored samples
+    record: dict[str, Any]  # entries of result.json
 
 
 def _compute_file_digests(settings: Settings) -> dict[str, str]:
@@ -65,7 +81,6 @@ class Run:
         self.policy_path = self.path / "policy.npz"
         self.saved_model_path = self.path / "saved_model"
         self.report_path = self.path / "report.html"
-        self.export_samples_path = self.path / "export_samples.npz"
         self._settings_path = self.path / "settings.json"
         self._digests_path = self.path / "training_digests.npy"
         self._signatures_path = self.path / "training_signatures.npy"
@@ -109,6 +124,32 @@ class Run:
         return read_json(self.path / "class_names.json")
 
     @property
+    def task(self) -> RunTask:
+        return build_task(self.settings, self.class_names)
+
+    @property
+    def references(self) -> References | None:
+        """What flags an image as unknown. A run of formats 1 to 4 has none."""
+        arrays: dict[str, Any] = self.read_arrays("references")
+        return References(**arrays) if arrays else None
+
+    @property
+    def is_updated(self) -> bool:
+        """Whether the splits are those of `splits.npz`, and cannot be derived from the data."""
+        return self._read_settings_file().get("is_updated", False)
+
+    def read_arrays(self, name: str) -> dict[str, np.ndarray]:
+        """Return the contents of the run's file `name`.npz, or nothing if it has none."""
+        if not (path := self.path / f"{name}.npz").exists():
+            return {}
+        with explain_load_errors(path, "Remove it, and run `train` again."), np.load(path) as file:
+            return dict(file)
+
+    def write_arrays(self, name: str, **arrays: Any) -> None:
+        with write_run_file(self.path / f"{name}.npz") as temporary_path:
+            np.savez(temporary_path, **arrays)
+
+    @property
     def training_digests(self) -> np.ndarray:
         return np.load(self._digests_path) if self._digests_path.exists() else np.empty(0, "uint64")
 
@@ -119,8 +160,13 @@ class Run:
 
     @property
     def history(self) -> History:
-        """The logs of each epoch."""
-        return read_history(self.path / "history.csv")
+        """The logs of each epoch. A run that has only fitted its linear head has none."""
+        path = self.path / "history.csv"
+        return read_history(path) if path.exists() or self.trained_epochs else []
+
+    @property
+    def has_result(self) -> bool:
+        return (self.path / "result.json").exists()
 
     @property
     def result(self) -> dict[str, Any]:
@@ -134,9 +180,11 @@ class Run:
     @property
     def trained_epochs(self) -> int:
         """The number of epochs up to the end of the last completed schedule."""
-        if not (self.path / "result.json").exists():
-            return 0
-        return int(self.result.get("epochs") or self.start_epoch or self.settings.epochs)
+        return (
+            int(self.result.get("epochs", self.start_epoch or self.settings.epochs))
+            if self.has_result
+            else 0
+        )
 
     @property
     def model_epochs(self) -> int:
@@ -147,12 +195,12 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return (epochs := self.trained_epochs) > 0 and epochs == self.settings.epochs
+        return self.has_result and self.trained_epochs == self.settings.epochs
 
     @property
     def is_restartable(self) -> bool:
         """Whether the run diverged before any result, so that other settings may replace it."""
-        return self._divergence_marker.exists() and not self.trained_epochs
+        return self._divergence_marker.exists() and not self.has_result
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -196,6 +244,16 @@ class Run:
         stored = self._read_settings_file()
         return stored["contents"]["data"] == compute_fingerprint(data, stored["version"])
 
+    def _find_differences(self, settings: Settings) -> dict[str, str]:
+        """The data and its labels are compared by content, and so not here."""
+        stored = asdict(self.settings) | self._read_settings_file()["contents"]
+        requested = asdict(settings) | _compute_file_digests(settings)
+        return {
+            name: f"{name} is {value}, not {requested[name]}"
+            for name, value in stored.items()
+            if name not in ("data", "labels", "inferred") and value != requested[name]
+        }
+
     def check_settings(self, settings: Settings, data: Data, allow_extension: bool = False) -> bool:
         """Raise unless `settings` may train here, and return whether they start a new schedule.
 
@@ -205,26 +263,24 @@ class Run:
         self._check_directory()
         if not self.exists:
             return False
-        stored = asdict(self.settings) | self._read_settings_file()["contents"]
-        requested = asdict(settings) | _compute_file_digests(settings)
-        # The data and its labels are compared by content.
-        differences = {
-            name: f"{name} is {value}, not {requested[name]}"
-            for name, value in stored.items()
-            if name not in ("data", "labels", "inferred") and value != requested[name]
-        }
+        differences = self._find_differences(settings)
         if not self.matches_data(data):
             differences["data"] = "the images, labels or splits differ"
         if not differences or self.is_restartable:
             return bool(differences)
-        adds_epochs = (
-            differences.keys() <= _SCHEDULE_FIELDS and settings.epochs > self.trained_epochs
-        )
+        keeps_head = self.has_result and settings.epochs == self.trained_epochs == 0
         has_ended = self.is_finished or self._divergence_marker.exists()
-        if allow_extension and adds_epochs and has_ended:
+        adds_epochs = has_ended and settings.epochs > self.trained_epochs
+        if (
+            allow_extension
+            and differences.keys() <= _SCHEDULE_FIELDS
+            and (adds_epochs or keeps_head)
+        ):
             return True
         advice = "Choose another --out."
-        if differences.keys() == {"data"}:
+        if "data" in differences and self.read_arrays("splits"):
+            advice = "To train it on the changed data, add --update."
+        elif differences.keys() == {"data"}:
             advice += (
                 " This run cannot be resumed on other splits than its own; "
                 "`runs.load_checkpoint` loads what it has trained."
@@ -239,21 +295,47 @@ class Run:
             self._remove_diverged_files(start_epoch)
         else:
             start_epoch = self.start_epoch if self.exists else 0
+        self.store_settings(settings, data, start_epoch)
+        self._divergence_marker.unlink(missing_ok=True)
+
+    def store_settings(
+        self, settings: Settings, data: Data, start_epoch: int = 0, is_update: bool = False
+    ) -> None:
         stored = {
             "version": FORMAT_VERSION,
             "settings": asdict(settings),
             "start": start_epoch,
             "contents": {"data": data.fingerprint, **_compute_file_digests(settings)},
             "reading": asdict(data.decode_config),
+            "is_updated": is_update or (self.exists and self.is_updated),
         }
         write_json(self._settings_path, stored)
         write_json(self.path / "class_names.json", data.class_names)
-        with write_run_file(self._digests_path) as temporary_path:
-            np.save(temporary_path, np.unique(data.train.digests))
-        with write_run_file(self._signatures_path) as temporary_path:
-            signatures = [data.train.signatures, data.validation.signatures]
-            np.save(temporary_path, np.concatenate(signatures))
-        self._divergence_marker.unlink(missing_ok=True)
+        self.write_arrays("splits", **data.split_digests)
+
+    def start_update(self, settings: Settings, data: Data) -> Path:
+        """Move the run to a new subdirectory, and start it again on `data`. Return that path."""
+        if reasons := [v for k, v in self._find_differences(settings).items() if k != "epochs"]:
+            raise FileExistsError(
+                f"--update changes only the data of {self.path}: {'; '.join(reasons)}."
+            )
+        earlier = {path.name for path in self.path.glob("earlier-*")}
+        name = next(
+            f"earlier-{n}"
+            for n in itertools.count(len(earlier) + 1)
+            if f"earlier-{n}" not in earlier
+        )
+        ignored = shutil.ignore_patterns(
+            "earlier-*", ".lock", f"{TEMPORARY_PREFIX}*", "features.npz"
+        )
+        with write_run_file(self.path / name) as temporary_path:
+            shutil.copytree(self.path, temporary_path, symlinks=True, ignore=ignored)
+        (self.path / "result.json").unlink(missing_ok=True)
+        for path in self.path.iterdir():
+            if path.name not in {*_UPDATE_INPUTS, *earlier, name}:
+                (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+        self.store_settings(settings, data, is_update=True)
+        return self.path / name
 
     def mark_diverged(self) -> None:
         with write_run_file(self._divergence_marker) as temporary_path:
@@ -294,14 +376,21 @@ class Run:
             raise ValueError(f"{self.path / 'history.csv'} lacks some of the {epoch} epochs.")
         return history
 
-    def save_result(self, result: dict[str, Any], model: keras.Model | None) -> None:
-        """Store `result` and `model` in one transaction. `None` keeps the stored model."""
+    def save_result(self, result: dict[str, Any], outcome: Outcome | None = None) -> None:
+        """Store `result` and `outcome` in one transaction. `None` keeps the stored model."""
         with write_run_file(self._staging_directory) as directory:
             directory.mkdir()
-            if model is not None:
+            if outcome:
+                model, trained, references, scores, unknown_mask, record = outcome
                 model.save(directory / self.model_path.name)
                 if self.settings.selector in LEARNED_SELECTORS:
                     model.save_policy(directory / self.policy_path.name)
+                np.save(directory / self._digests_path.name, np.unique(trained.digests))
+                np.save(directory / self._signatures_path.name, trained.signatures)
+                np.savez(directory / "references.npz", **references._asdict())
+                np.savez(directory / "scores.npz", **vars(scores), unknown=unknown_mask)
+                metrics = {f"test_{name}": value for name, value in scores.metrics.items()}
+                result = metrics | {"test_rows": len(scores.errors)} | record | result
             write_json(directory / "result.json", result)
         self._publish_staged_files()
 
@@ -310,9 +399,8 @@ class Run:
         staging = self._staging_directory
         if (staging / self.model_path.name).exists():
             shutil.rmtree(self.saved_model_path, ignore_errors=True)  # The previous model's.
-        for name in (self.policy_path.name, self.model_path.name, "result.json"):
-            if (staging / name).exists():
-                (staging / name).replace(self.path / name)
+        for path in sorted(staging.glob("*"), key=lambda path: path.name == "result.json"):
+            path.replace(self.path / path.name)
         shutil.rmtree(staging, ignore_errors=True)
 
     def load_model(self) -> keras.Model:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from scipy.special import softmax
 
 from keras_selectaugment.data import Data, load_evaluation_data, outputs
 from keras_selectaugment.files import write_atomically
 from keras_selectaugment.runs.directory.file_io import explain_load_errors, write_run_file
 from keras_selectaugment.runs.directory.run import Run
-from keras_selectaugment.runs.prediction import predict_logits
+from keras_selectaugment.runs.inference import predict_batches
+from keras_selectaugment.runs.prediction import Predictor
 from keras_selectaugment.runs.settings import LAYOUT_OPTIONS, check_choice
 
 FORMATS = ("onnx", "litert", "saved_model")
@@ -26,7 +26,7 @@ FORMATS = ("onnx", "litert", "saved_model")
 
 SAMPLE_COUNT = 64
 RESIZED_SAMPLE_COUNT = 8
-# The limits are on an image's largest difference in a class probability.
+# The limits are on an image's largest difference in an output, in `RunTask.get_output_unit`.
 MAX_DIFFERENCE = 0.03
 MAX_QUANTIZED_MEAN_DIFFERENCE = 0.03
 MAX_QUANTIZED_CHANGED_FRACTION = 0.05
@@ -45,8 +45,8 @@ class ExportResult(NamedTuple):
 
     def describe_agreement(self) -> str:
         return (
-            f"the Keras model's class on {self.agreement:.1%} of {self.sample_count} images; "
-            f"probabilities differ by {self.mean_difference:.4f} on average and "
+            f"the Keras model's top output on {self.agreement:.1%} of {self.sample_count} images; "
+            f"the outputs differ by {self.mean_difference:.4f} on average and "
             f"{self.max_difference:.4f} at most"
         )
 
@@ -69,22 +69,21 @@ def save_run_saved_model(run: Run, model: keras.Model) -> None:
     if not run.saved_model_path.exists():
         writer = _import_format("saved_model")
         with write_run_file(run.saved_model_path) as temporary_path:
-            writer.write_artifact(model, run.decode_config, run.class_names, temporary_path, False)
+            writer.write_artifact(Predictor(run, model), temporary_path, False)
 
 
 def save_export_samples(run: Run, data: Data) -> None:
     """Store some images in the run, so that an export can be verified without the data."""
     images, _ = (data.validation or data.train).sample(SAMPLE_COUNT).arrays()
-    with write_run_file(run.export_samples_path) as temporary_path:
-        np.savez_compressed(temporary_path, images=images)
+    run.write_arrays("export_samples", images=images)
 
 
 def _load_samples(run: Run, data: str | None) -> np.ndarray:
-    if data is None and (path := run.export_samples_path).exists():
-        with explain_load_errors(path, "Pass --data."), np.load(path) as arrays:
-            return arrays["images"]
+    if data is None and (arrays := run.read_arrays("export_samples")):
+        return arrays["images"]
     settings = run.settings
     layout = {} if data else {name: getattr(settings, name) for name in LAYOUT_OPTIONS}
+    layout["task"] = settings.task or "classification"
     try:
         split, _ = load_evaluation_data(
             data or settings.data, run.decode_config, run.class_names, **layout
@@ -95,18 +94,21 @@ def _load_samples(run: Run, data: str | None) -> np.ndarray:
 
 
 def _measure_artifact(
-    path: Path, classify: Callable, run: Run, model: keras.Model, samples: np.ndarray
+    path: Path, classify: Callable, predictor: Predictor, samples: np.ndarray
 ) -> tuple[ExportResult, float]:
     """Return the measurements, and the fraction of images whose class changes, ties aside."""
     # Images of another size and aspect ratio verify the preprocessing too.
     images = [*samples, *samples[:RESIZED_SAMPLE_COUNT].repeat(2, axis=1).repeat(3, axis=2)]
-    batches = predict_logits(model.classifier, map(run.decode_config.pixels, images))
-    expected = softmax(np.concatenate(list(batches), dtype="float64"), axis=1)
+    batches = predict_batches(predictor.network, map(predictor.reading.pixels, images))
+    expected = np.concatenate([batch[predictor.task.output_name] for batch in batches])
     actual, durations = np.empty_like(expected), []
     for index, image in enumerate(images):
         start = time.perf_counter()
         actual[index] = classify(image[None])[0]
         durations.append(time.perf_counter() - start)
+    actual, expected = (
+        each / predictor.task.get_output_unit(expected) for each in (actual, expected)
+    )
     differences = np.abs(actual - expected).max(axis=1)
     margins = expected.max(axis=1) - expected[np.arange(len(images)), actual.argmax(axis=1)]
     result = ExportResult(
@@ -163,14 +165,14 @@ def export(
     outputs.check_path_available(output_path)
     if format == "saved_model" and output_path.exists():
         raise FileExistsError(f"{output_path} exists. Choose another --out.")
-    module, model, samples = _import_format(format), run.load_model(), _load_samples(run, data)
+    module, predictor, samples = _import_format(format), Predictor(run), _load_samples(run, data)
     # The conversion is slow, so it takes place where a kill leaves nothing among the user's files.
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "artifact")
-        module.write_artifact(model, run.decode_config, run.class_names, path, quantize)
+        module.write_artifact(predictor, path, quantize)
         with explain_load_errors(output_path, "Nothing was written. Try another --format."):
-            classify = module.load_artifact(path)
-        result, changed_fraction = _measure_artifact(path, classify, run, model, samples)
+            classify = module.load_artifact(path, predictor.task.output_name)
+        result, changed_fraction = _measure_artifact(path, classify, predictor, samples)
         _check_agreement(result, changed_fraction, quantize)
         if path.is_dir():
             with write_atomically(output_path) as temporary_path:

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import onnx
 import onnxruntime
 import tf2onnx
 from tf2onnx.handler import tf_op
 
-from keras_selectaugment.data import DecodeConfig
-from keras_selectaugment.runs.exporting.preprocessing import trace_classifier
+from keras_selectaugment.runs.exporting.preprocessing import trace_predictor
+from keras_selectaugment.runs.prediction import Predictor
 
 MIN_QUANTIZED_SIZE = 1024
 
@@ -52,26 +51,26 @@ def _quantize_weights(graph: onnx.GraphProto) -> None:
         graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", [*parts], [name], axis=axis))
 
 
-def write_artifact(
-    model: keras.Model, config: DecodeConfig, class_names: list[str], path: Path, quantize: bool
-) -> None:
+def write_artifact(predictor: Predictor, path: Path, quantize: bool) -> None:
     """Write the model, with the class names as JSON in its metadata `class_names`."""
-    function = trace_classifier(model, config).get_concrete_function()
+    function = trace_predictor(predictor).get_concrete_function()
     # `convert.from_function` would turn the constants of a `Normalization` layer into inputs.
-    inputs, outputs = [function.inputs[0].name], [function.outputs[0].name]
+    tensors = dict(zip(sorted(predictor.output_names), function.outputs, strict=True))
+    names = {tensors[name].name: name for name in predictor.output_names}
+    inputs, outputs = [function.inputs[0].name], list(names)
     proto, _ = tf2onnx.convert.from_graph_def(
         tf2onnx.tf_loader.from_function(function, inputs, outputs),
         input_names=inputs,
         output_names=outputs,
-        tensors_to_rename={inputs[0]: "images", outputs[0]: "probabilities"},
+        tensors_to_rename={inputs[0]: "images", **names},
         opset=17,
     )
     if quantize:
         _quantize_weights(proto.graph)
-    onnx.helper.set_model_props(proto, {"class_names": json.dumps(class_names)})
+    onnx.helper.set_model_props(proto, {"class_names": json.dumps(predictor.class_names)})
     onnx.save(proto, path)
 
 
-def load_artifact(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+def load_artifact(path: Path, output_name: str) -> Callable[[np.ndarray], np.ndarray]:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda images: session.run(["probabilities"], {"images": images})[0]
+    return lambda images: session.run([output_name], {"images": images})[0]

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_selectaugment.data import DecodeConfig
 from keras_selectaugment.runs.exporting.image_files import decode_upright
+from keras_selectaugment.runs.prediction import Predictor
 from keras_selectaugment.storage.export import compute_in_float32
 
 
@@ -68,8 +69,8 @@ def decode_file(contents: Any, config: DecodeConfig) -> Any:
     return resize_images(image[None], config)[0]
 
 
-def trace_classifier(model: keras.Model, config: DecodeConfig) -> Any:
-    """Return a traced `tf.function` from uint8 `images` of any size to `probabilities`."""
+def trace_predictor(predictor: Predictor) -> Any:
+    """Return a traced `tf.function` from uint8 `images` of any size to the `output_names`."""
     if keras.backend.backend() != "tensorflow":
         raise ValueError(
             "The ONNX and LiteRT converters need the TensorFlow backend. Export with "
@@ -77,11 +78,11 @@ def trace_classifier(model: keras.Model, config: DecodeConfig) -> Any:
         )
 
     def classify(images: Any) -> dict[str, Any]:
-        logits = model.classifier(resize_images(images, config), training=False)
-        return {"probabilities": tf.nn.softmax(logits)}
+        outputs = predictor.network(resize_images(images, predictor.reading), training=False)
+        return {name: outputs[name] for name in predictor.output_names}
 
-    spec = tf.TensorSpec((None, None, None, config.shape[2]), "uint8", "images")
+    spec = tf.TensorSpec((None, None, None, predictor.reading.shape[2]), "uint8", "images")
     function = tf.function(classify, input_signature=[spec], autograph=False)
-    with compute_in_float32(model.classifier):  # These runtimes lack half precision on a CPU.
+    with compute_in_float32(predictor.classifier):  # These runtimes lack half precision on a CPU.
         function.get_concrete_function()
     return function

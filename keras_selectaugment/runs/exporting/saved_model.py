@@ -5,18 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_selectaugment.data import DecodeConfig
 from keras_selectaugment.runs.exporting.preprocessing import decode_file, resize_images
+from keras_selectaugment.runs.prediction import Predictor
 
 
-def write_artifact(
-    model: keras.Model, config: DecodeConfig, class_names: list[str], path: Path, quantize: bool
-) -> None:
-    """Write the library's SavedModel, with the `classify` signatures added."""
+def write_artifact(predictor: Predictor, path: Path, quantize: bool) -> None:
+    """Write a SavedModel whose `serve` is the classifier's, with the `classify` signatures."""
+    config, class_names = predictor.reading, predictor.class_names
 
     def classify(images: Any) -> dict[str, Any]:
         if images.dtype == tf.string:
@@ -28,13 +26,12 @@ def write_artifact(
             )
         else:
             pixels = resize_images(images, config)
-        probabilities = tf.nn.softmax(tf.cast(module.serve(pixels), "float32"))
-        return {
-            "class_name": tf.gather(class_names, tf.argmax(probabilities, axis=1)),
-            "probability": tf.reduce_max(probabilities, axis=1),
-            "class_names": tf.broadcast_to(class_names, tf.shape(probabilities)),
-            "probabilities": probabilities,
-        }
+        outputs = module.network(pixels)
+        result = {name: outputs[name] for name in predictor.output_names}
+        if (probabilities := result.get("probabilities")) is not None:
+            result["class_name"] = tf.gather(class_names, tf.argmax(probabilities, axis=1))
+            result["probability"] = tf.reduce_max(probabilities, axis=1)
+        return result | {"class_names": tf.broadcast_to(class_names, tf.shape(outputs["outputs"]))}
 
     shape = (None, None, None, config.shape[2])
     specs = {
@@ -44,8 +41,15 @@ def write_artifact(
     if config.shape[2] in (1, 3):
         specs["classify_encoded"] = tf.TensorSpec((None,), "string", "images")
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
-        model.export(directory, verbose=False)
+        predictor.model.write_export(predictor.network, directory, "tf_saved_model", verbose=False)
         module = tf.saved_model.load(directory)
+        module.network, spec = (
+            module.serve,
+            tf.TensorSpec((None, *config.shape), "float32", "images"),
+        )
+        module.serve = tf.function(
+            lambda images: module.network(images)["outputs"], [spec], autograph=False
+        )
         module.classify = tf.function(classify, autograph=False)
         signatures = dict.fromkeys(("serve", "serving_default"), module.serve)
         signatures |= {name: module.classify.get_concrete_function(s) for name, s in specs.items()}
@@ -54,6 +58,6 @@ def write_artifact(
         tf.saved_model.save(module, path, signatures, options)
 
 
-def load_artifact(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+def load_artifact(path: Path, output_name: str) -> Callable[[np.ndarray], np.ndarray]:
     module = tf.saved_model.load(path)
-    return lambda images: module.classify(tf.constant(images))["probabilities"].numpy()
+    return lambda images: module.classify(tf.constant(images))[output_name].numpy()

@@ -9,7 +9,7 @@ from keras_selectaugment.data import load_data
 from keras_selectaugment.networks import dinov2
 
 
-def compute_mean_colors(batches, resolution, weights):
+def compute_mean_colors(batches, resolution, feature_blocks):
     return np.concatenate([batch.mean(axis=(1, 2)) for batch in batches])
 
 
@@ -98,11 +98,8 @@ def test_wrong_labels_are_found_and_rare_classes_are_not_suspected(counts):
     np.testing.assert_array_equal(scores.other_classes[found], labels[found])
 
 
-def test_folds_keep_groups_whole_and_tiny_classes_are_not_scored():
+def test_tiny_classes_are_not_scored():
     groups = np.repeat(np.arange(42), 3)
     labels = np.where(groups < 40, groups % 2, 2)
-    folds = label_scores.assign_folds(labels, groups)
-    assert len(set(zip(groups, folds, strict=True))) == 42
-    assert np.bincount(folds[labels == 0]).tolist() == [12] * 5
     scores = label_scores.score_labels(np.eye(2)[groups % 2], labels, groups)
     assert not scores.suspect_mask.any()

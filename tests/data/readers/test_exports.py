@@ -63,8 +63,9 @@ def test_label_studio_skipped_tasks_are_excluded_and_several_choices_raise(tmp_p
     write_lines(
         tmp_path / "export.json", json.dumps([*tasks[1:], build_task("0.png", "red", "blue")])
     )
-    with pytest.raises(ValueError, match=r"Label Studio.*multi-label"):
-        load_data(tmp_path)
+    samples = (data := load_data(tmp_path)).join_splits()
+    assert data.class_names == ["blue", "green", "red"]
+    assert samples.targets[samples.names == "0.png"].tolist() == [[1, 0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,11 @@ def test_directory_of_unlabelled_images_is_no_class(name, tmp_path):
         ("export.json", json.dumps([build_task("0.png")]), "without `Choices`"),
         ("export.json", '[{"data": {}, "annotations": [{}]}]', "not a valid Label Studio"),
         ("export.json", "[" * 100_000, "not valid JSON"),
-        ("import.csv", "gs://b/0.png,a,b\ngs://b/1.png,a", r"Vertex AI.*multi-label"),
+        (
+            "labels.jsonl",
+            '{"file": "0.png", "label": [{"x": 1}, {"x": 2}]}\n{"file": "1.png"}',
+            "no detectors",
+        ),
         ("metadata.parquet", "text", "not a Parquet file"),
     ],
     ids=lambda value: value[:20],

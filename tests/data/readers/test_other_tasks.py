@@ -1,4 +1,4 @@
-"""Masks, measurements and detection annotations are never read as classes."""
+"""Masks, measurements and detection annotations are not read as classes."""
 
 import json
 
@@ -81,9 +81,40 @@ def write_measurements(root, format_cell, header="file;weight"):
         lambda i: f"{i % 15 + 1}e-3",
     ],
 )
-def test_measurements_are_refused(format_cell, tmp_path):
-    with pytest.raises(ValueError, match=r"'weight' .* holds measurements.*ksa\.SelectAugment"):
+def test_measurements_are_a_regression(format_cell, tmp_path):
+    data = load_data(write_measurements(tmp_path, format_cell))
+    assert (data.task, data.class_names) == ("regression", ["weight"])
+    for name, (target,) in zip(data.train.names, data.train.targets, strict=True):
+        cell = str(format_cell(int(name.removesuffix(".png"))))
+        assert target == pytest.approx(float(cell.replace(",", ".").removesuffix(" kg")))
+
+
+@pytest.mark.parametrize(
+    ("format_cell", "message"),
+    [
+        (lambda i: f"{i / 4} {'kg' if i else 'g'}", "units or signs g, kg"),
+        (lambda i: i / 4 if i else "<1", "units or signs <"),
+        (lambda i: i / 4 if i != 5 else "heavy", "'heavy' in line 7"),
+        (lambda i: f"{i},125", "thousands separator"),
+    ],
+)
+def test_ambiguous_measurements_raise(format_cell, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
         load_data(write_measurements(tmp_path, format_cell))
+
+
+def test_several_columns_of_measurements_are_several_targets(tmp_path):
+    data = load_data(write_measurements(tmp_path, lambda i: f"{i / 4};{-i / 8}", "file;mass;tilt"))
+    assert data.class_names == ["mass", "tilt"]
+    np.testing.assert_array_equal(data.test.targets[:, 0], -2 * data.test.targets[:, 1])
+
+
+def test_whole_numbers_are_classes_unless_the_task_is_given(tmp_path):
+    write_measurements(tmp_path, lambda i: 7 * i % 15)
+    assert "give --task regression" in load_data(tmp_path).description
+    assert load_data(tmp_path, task="regression").train.targets.max() == 14
+    write_measurements(tmp_path, lambda i: 7 * i % 15 + 0.5)
+    assert load_data(tmp_path, task="classification").num_classes == 15
 
 
 def test_integers_few_fractions_and_a_stored_runs_measurements_are_classes(tmp_path):

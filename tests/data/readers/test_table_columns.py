@@ -1,5 +1,7 @@
 """The meaning of a table's lines and columns. An image's class is its brightest channel."""
 
+import re
+
 import numpy as np
 import pytest
 from data.inputs import COLORS, check_colors, write_colored_image, write_lines
@@ -119,9 +121,31 @@ def test_exact_match_takes_precedence_over_loose_match(root):
         ["red", "\"['red', 'blue']\""],
     ],
 )
-def test_several_labels_in_one_cell_raise(cells, root):
-    with pytest.raises(ValueError, match="multi-label"):
-        load_lines(root, "file,label", *(f"{i}.png,{cells[i % len(cells)]}" for i in range(30)))
+def test_several_labels_in_one_cell_are_tags(cells, root):
+    data = load_lines(root, "file,label", *(f"{i}.png,{cells[i % len(cells)]}" for i in range(30)))
+    assert data.task == "multi-label"
+    for name, row in zip(data.train.names, data.train.targets, strict=True):
+        cell = cells[int(name.removesuffix(".png")) % len(cells)]
+        assert set(np.compress(row, data.class_names)) == set(re.findall(r"\w+", cell))
+
+
+def test_flag_columns_are_tags_if_a_line_has_several_and_a_line_of_zeros_has_none(root):
+    data = load_lines(root, "file,a,b", *(f"{i}.png,{i % 2},{i // 2 % 2}" for i in range(30)))
+    samples = data.join_splits()
+    indices = np.array([int(name.removesuffix(".png")) for name in samples.names])
+    assert len(samples) == 30
+    np.testing.assert_array_equal(samples.targets, np.transpose([indices % 2, indices // 2 % 2]))
+
+
+def test_repeated_lines_are_tags_if_declared(root):
+    lines = [f"{i}.png,{tag}" for i in range(30) for tag in "ab"[: 1 + i % 2]]
+    write_lines(root / "labels.csv", "file,label", *lines)
+    with pytest.raises(ValueError, match="give --task multi-label"):
+        load_data(root)
+    assert load_data(root, task="multi-label").join_splits().targets.sum(axis=0).tolist() == [
+        30,
+        15,
+    ]
 
 
 @pytest.mark.parametrize(

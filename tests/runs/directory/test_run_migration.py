@@ -116,8 +116,8 @@ def test_format_1_run_without_duplicates_is_recognized(settings, tmp_path):
     assert log.selected.shape == (1, 45)
     assert [len(part) for part in log.example()] == [24] * 4
     path = run.path / "settings.json"
-    path.write_text(path.read_text().replace('"version": 1', '"version": 5'))
-    with pytest.raises(ValueError, match="format version 1 to 4"):
+    path.write_text(path.read_text().replace('"version": 1', '"version": 6'))
+    with pytest.raises(ValueError, match="format version 1 to 5"):
         train_run(settings, run.path)
 
 

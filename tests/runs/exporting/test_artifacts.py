@@ -12,8 +12,11 @@ from fakes import read_files
 
 from keras_selectaugment import runs
 from keras_selectaugment.data import DecodeConfig
+from keras_selectaugment.runs import inference
 from keras_selectaugment.runs.exporting import saved_model
 from keras_selectaugment.runs.plan import load_run_data
+from keras_selectaugment.runs.settings import Settings
+from keras_selectaugment.runs.tasks import build_task
 
 pytestmark = pytest.mark.tensorflow
 
@@ -32,9 +35,9 @@ def run_litert(path, images):
     with zipfile.ZipFile(path) as archive:
         class_names = json.loads(archive.read("class_names.json"))
     interpreter = Interpreter(str(path))
-    (input_details,), (output_details,) = (
-        interpreter.get_input_details(),
-        interpreter.get_output_details(),
+    (input_details,) = interpreter.get_input_details()
+    output_details = (
+        Interpreter(str(path)).get_signature_runner().get_output_details()["probabilities"]
     )
     interpreter.allocate_tensors()
     interpreter.set_tensor(input_details["index"], images[:1, :8, :8])  # The run's own size.
@@ -109,7 +112,14 @@ def test_onnx_converts_normalization_and_gelu(tmp_path):
         keras.layers.Dense(3, "gelu"),
     ]
     model = SimpleNamespace(classifier=keras.Sequential([keras.Input((2, 2, 3)), *layers]))
-    onnx.write_artifact(model, DecodeConfig((2, 2, 3)), list("abc"), tmp_path / "model", False)
+    predictor = SimpleNamespace(
+        classifier=model.classifier,
+        network=inference.build_network(model.classifier, build_task(Settings("-"), "abc")),
+        reading=DecodeConfig((2, 2, 3)),
+        class_names=list("abc"),
+        output_names=["probabilities"],
+    )
+    onnx.write_artifact(predictor, tmp_path / "model", False)
     images = np.random.default_rng(0).integers(0, 256, (4, 2, 2, 3), "uint8")
     expected = keras.ops.softmax(model.classifier(images.astype("float32")))
     np.testing.assert_allclose(run_onnx(tmp_path / "model", images)[1], expected, atol=1e-5)
