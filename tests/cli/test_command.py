@@ -50,6 +50,7 @@ def test_help_describes_each_command(name, capsys):
 
 def test_every_setting_has_an_option_and_every_recipe_is_listed(capsys):
     internal = {"milestones", "keep_groups", "resolution", "autoaugment_ranges", "inferred"}
+    internal |= {"feature_blocks"}
     options = {name for texts in HELP.values() for name in texts}
     assert options == {field.name for field in fields(Settings)} - internal
     assert run_command("recipes") == 0
@@ -237,7 +238,7 @@ def test_compare_trains_each_cell_once(photos, tmp_path, capsys):
     arguments += ["--augmentations", "mixup", "--selectors", "fixed:0.25"]
     assert run_command(*arguments) == run_command(*arguments) == 0
     output = capsys.readouterr().out
-    assert output.index("1 runs to train") < output.index("0 runs to train")
+    assert output.index("1 run to train") < output.index("0 runs to train")
     accuracy = Run(tmp_path / "runs/mixup-fixed=0.25-seed4").result["test_accuracy"]
     row = f"| mixup | fixed:0.25 | {100 * accuracy:.2f} | 25 |"
     assert row in (tmp_path / "selectors.md").read_text("utf-8")

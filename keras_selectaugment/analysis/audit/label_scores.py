@@ -86,8 +86,8 @@ def score_labels(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -
     targets = np.eye(labels.max() + 1, dtype="float32")
 
     def fit_model(indices: np.ndarray) -> LinearModel:
-        # Without class weights, every sample of a rare class would be suspected.
-        weights = compute_balanced_weights(labels[indices])
+        # Without class weights a rare class would be suspected, and full ones amplify its noise.
+        weights = np.sqrt(compute_balanced_weights(labels[indices]))
         return fit_ridge(features[indices], targets[labels[indices]], weights, L2_PENALTY)
 
     logits = predict_out_of_fold(fit_model, features, labels, groups).astype("float64")

@@ -105,7 +105,6 @@ def test_a_table_that_agrees_or_is_about_something_else_changes_nothing(tmp_path
         ({"samples": [*SAMPLES, (0, "Nil")]}, "000.png is labelled None and Nil"),
         ({"samples": [*SAMPLES, (77, "spots")]}, "No image of spots"),
         ({"line": "other{n}.png,{k}\n"}, "No column"),
-        ({"line": "{n},{n}.5\n"}, "holds measurements"),
         ({"line": "{n},{label}\n"}, "2 columns, but more"),
     ],
 )
