@@ -17,6 +17,8 @@ MIN_CLASS_SIZE = 5
 # Both were chosen on flowers, steel surfaces and traffic signs with a tenth of the labels redrawn.
 L2_PENALTY = 1.0
 MIN_ERROR_PROBABILITY = 1 / 3
+ERROR_RATE_BOUNDS = 0.04, 0.2
+"""Without the lower one, a smaller scale of the logits could explain a few wrong labels."""
 
 
 class LabelScores(NamedTuple):
@@ -73,7 +75,7 @@ def _fit_noise_model(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return -np.log(likelihoods.sum(axis=0)).mean()
 
     return np.exp(
-        minimize(compute_loss, np.log([5, 0.05]), bounds=np.log([(0.1, 100), (1e-3, 0.2)])).x
+        minimize(compute_loss, np.log([5, 0.05]), bounds=np.log([(0.1, 100), ERROR_RATE_BOUNDS])).x
     )
 
 

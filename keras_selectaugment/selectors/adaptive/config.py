@@ -62,8 +62,7 @@ class Config:
     shift_deviation: float = 0.3
     """The standard deviation of the shift's harm around `prior_shift_harm`."""
     harm_window: float = 50.0
-    """Newer measurements after which one counts 1/e, since the classifier changes. A flip's
-    window is four times as long, because it is decided once."""
+    """Newer measurements after which one counts 1/e, since the classifier changes."""
     overfitting_decay: float = 0.5
     """The weight that earlier probes keep at each new one."""
     accuracy_weight: float = 0.6

@@ -176,8 +176,7 @@ def update_harm(
         table = Measurements(*(field[index, is_filled].astype("float64") for field in measurements))
         if not len(table.serial):
             continue
-        window = config.harm_window * (4 if is_flip[index] else 1)
-        weights = np.exp((table.serial - table.serial.max()) / window)
+        weights = np.exp((table.serial - table.serial.max()) / config.harm_window)
         harmed, corrupted = _find_harmed_classes(table, is_flip[index], config)
         worst_class[index], excluded[index] = harmed[0] if len(harmed) else -1, -1
         if len(harmed) and _can_exclude(table, weights, harmed, class_heads):

@@ -53,9 +53,7 @@ class Probe:
         is_late = max(progress, state.overfitting.value) >= self.config.flip_test_start
         if is_late and confidence >= self.config.min_flip_confidence * max_confidence:
             state = self._test_flips(state, is_untested & self.is_testable, order)
-        # Undecided flips are worth the most. A flip in use needs only to be watched.
-        priority = np.where(self.rule.is_flip & (state.settings.strength > 0), 0.5, 1.0)
-        priority[self.rule.find_undecided_flips(state)] = 4.0
+        priority = np.where(self.rule.find_undecided_flips(state), 4.0, 1.0)
         count = max(batch_count * self.batch_size - len(training.value) - group_size, 1)
         count = math.ceil(count / self.batch_size) * self.batch_size
         quotas = self._allocate(priority * (self.is_testable & ~is_untested), count)
