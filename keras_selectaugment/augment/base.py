@@ -239,10 +239,8 @@ class Augmentation(keras.layers.Layer):
                 batch = self.at_inference(ops.cast(batch, "float32"))
             result[key] = layouts.from_batch(batch, axes)
         if entries.keys() & COORDINATE_KEYS:
-            before, after = (
-                layouts.to_batch(ops.convert_to_tensor(each["images"]), self._infer_axes(entries))
-                for each in (entries, result)
-            )
+            tensors = (ops.convert_to_tensor(each["images"]) for each in (entries, result))
+            before, after = (layouts.to_batch(x, self._infer_axes(entries)) for x in tensors)
             resized = labels_kept(after, geometry=self.geometry_at_inference(before))
             result |= inputs.transform_entries(
                 lambda each: self._move_targets(Targets(None, each), resized), entries, before, self
@@ -304,14 +302,10 @@ class Augmentation(keras.layers.Layer):
         if None not in counts and counts[0] != counts[1]:
             raise ValueError(f"Received {counts[0]} labels for {counts[1]} images.")
 
-        augment = functools.partial(
-            self.augment_batch,
-            images if keeps_dtype else pixel_range.to_float32(images),
-            fold(ops.cast(seed, "int32"), 0),
-            ops.ones(ops.shape(images)[:1], "bool"),
-            value_range,
-            batches.get(MASKS),
-        )
+        pixels = images if keeps_dtype else pixel_range.to_float32(images)
+        seed, selected = fold(ops.cast(seed, "int32"), 0), ops.ones(ops.shape(images)[:1], "bool")
+        arguments = pixels, seed, selected, value_range, batches.get(MASKS)
+        augment = functools.partial(self.augment_batch, *arguments)
         if labels is not None and self.reads_classes:
             augment = functools.partial(augment, classes=inputs.get_all_class_indices(labels))
         augmented, result = inputs.transform_entries(augment, entries, images, self)

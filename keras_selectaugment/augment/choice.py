@@ -82,9 +82,8 @@ class RandomChoice(Augmentation):
         for index, layer in enumerate(self.members.layers):
             is_chosen = ops.equal(choices, index)
             member_mask = ops.logical_and(selected, is_chosen)
-            result = layer.augment_batch(
-                images, fold(seed, 1 + index), member_mask, value_range, *targets
-            )
+            member_seed = fold(seed, 1 + index)
+            result = layer.augment_batch(images, member_seed, member_mask, value_range, *targets)
             merged = result if merged is None else merge_batches(is_chosen, result, merged)
         assert merged is not None
         return merged

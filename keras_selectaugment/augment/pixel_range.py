@@ -44,9 +44,8 @@ def standardized_range(mean: Any, std: Any, before: Any = None) -> ValueRange:
         raise build_argument_error("std", "positive, with one value or one for each mean", std)
     if before is None:
         before = (0, 1) if mean.max() <= 1 else UINT8_RANGE
-    return normalize_value_range(
-        [(np.asarray(end) - mean) / std for end in normalize_value_range(before)]
-    )
+    ends = map(np.asarray, normalize_value_range(before))
+    return normalize_value_range([(end - mean) / std for end in ends])
 
 
 def normalize_fill(fill: Any) -> Fill:

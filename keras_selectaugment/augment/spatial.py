@@ -73,9 +73,8 @@ class RandomErasing(Augmentation):
         aspect_ratio = 1 / self.ratio[1], 1 / self.ratio[0]
         sides = geometry.sample_box_sides(images, seed, self.scale, aspect_ratio, margin=1)
         position = uniform(fold(seed, 0), (ops.shape(images)[0], 2))
-        box = geometry.compute_inner_box(
-            images, position, *(ops.where(selected, side, 0.0) for side in sides)
-        )
+        height, width = (ops.where(selected, side, 0.0) for side in sides)
+        box = geometry.compute_inner_box(images, position, height, width)
         if self.fill == "random":
             noise = 255 * uniform(fold(seed, 1), ops.shape(images))
             fill = pixel_range.from_uint8_range(noise, value_range)
@@ -229,12 +228,9 @@ class RandomResizedCrop(Augmentation):
         # If no attempt fits, use the largest centered box with an allowed aspect ratio.
         max_height = ops.clip(ops.round(width / self.ratio[0]), 1.0, height)
         max_width = ops.clip(ops.round(height * self.ratio[1]), 1.0, width)
-        box = geometry.compute_inner_box(
-            images,
-            ops.where(fits[:, None], uniforms[:, :2], 0.499999),
-            ops.where(fits, box_height, max_height),
-            ops.where(fits, box_width, max_width),
-        )
+        position = ops.where(fits[:, None], uniforms[:, :2], 0.499999)
+        sides = ops.where(fits, box_height, max_height), ops.where(fits, box_width, max_width)
+        box = geometry.compute_inner_box(images, position, *sides)
         if self.flip:
             return ops.where(uniforms[:, 2:] < 0.5, ops.take(box, [0, 3, 2, 1], axis=1), box)
         return box

@@ -58,10 +58,8 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def check_keys(
-    name: str, value: Any, required: Collection[str], optional: Collection[str] = ()
-) -> Mapping[str, Any]:
-    """Return `value`: a mapping with all `required` keys, and no others except `optional` ones."""
+def check_keys(name: str, value: Any, required: Collection[str], optional: Collection[str]) -> None:
+    """Check that `value` is a mapping with all `required` keys, and otherwise `optional` ones."""
     if not isinstance(value, Mapping):
         raise build_argument_error(name, "a mapping", value)
     expected_keys = [*required, *optional]
@@ -75,7 +73,6 @@ def check_keys(
     for key in required:
         if key not in value:
             raise ValueError(f"The key {key!r} is missing from `{name}`.")
-    return value
 
 
 def check_version(content: Any, version: int) -> None:

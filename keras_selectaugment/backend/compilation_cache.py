@@ -112,9 +112,8 @@ def enable_for_jax() -> None:
     from jax.experimental.compilation_cache import compilation_cache
 
     settings = jax.config.values
-    is_unset = (
-        settings["jax_enable_compilation_cache"] and not settings["jax_compilation_cache_dir"]
-    )
+    is_enabled = settings["jax_enable_compilation_cache"]
+    is_unset = is_enabled and not settings["jax_compilation_cache_dir"]
     if is_unset and (directory := _open_directory(f"jax {jax.__version__}")):
         compilation_cache.set_cache_dir(str(directory))
         compilation_cache.reset_cache()  # earlier compilations have found it disabled

@@ -6,23 +6,24 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_selectaugment.backend.kernels import JAX, TORCH, is_on_single_cpu
+from keras_selectaugment.backend.kernels import JAX, TENSORFLOW, TORCH, is_on_single_cpu
 from keras_selectaugment.rng import Tensor
+
+if JAX:
+    import jax
+elif TORCH:
+    import torch
+elif TENSORFLOW:
+    import tensorflow as tf
 
 
 def compute_gradient(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if JAX:
-        import jax
-
         return jax.grad(fn)(x)
     if TORCH:
-        import torch
-
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             return torch.autograd.grad(fn(x), x)[0]
-    import tensorflow as tf
-
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(x)
         value = fn(x)
@@ -42,7 +43,6 @@ def dispatch_by_device(
     if TORCH or not keras.backend.is_float_dtype(x.dtype):
         return in_loop(x, *arguments)
     if JAX:
-        import jax
 
         def compute_jvp(primals: tuple[Tensor, ...], tangents: tuple[Tensor, ...]) -> Tensor:
             return jax.jvp(lambda x: batched(x, *primals[1:]), primals[:1], tangents[:1])

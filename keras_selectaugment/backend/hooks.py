@@ -19,6 +19,16 @@ class LayerCall(NamedTuple):
 
 
 @contextlib.contextmanager
+def override_attribute(target: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(target, name)
+    setattr(target, name, value)
+    try:
+        yield
+    finally:
+        setattr(target, name, original)
+
+
+@contextlib.contextmanager
 def forward_hook(layer: keras.Layer, hook: Callable[[Any, Any], Any]) -> Iterator[None]:
     """Within this context, `layer` returns `hook(inputs, outputs)` instead of `outputs`."""
     call, outer_hook = layer.call, vars(layer).get("call")

@@ -19,10 +19,10 @@ elif JAX:
     import jax
 
 
-def run_outside_trace[T](job: Callable[[], T]) -> T:
-    """Return `job()`, run eagerly in a new thread. Traces and Keras's scopes are thread-local."""
+def run_outside_trace[T](job: Callable[..., T], *args: Any) -> T:
+    """Return `job(*args)`, run eagerly in a new thread. Traces and Keras scopes are per thread."""
     with ThreadPoolExecutor(1) as executor:
-        return executor.submit(job).result()
+        return executor.submit(job, *args).result()
 
 
 def broadcast_from_first_process[T](values: T) -> T:

@@ -4,16 +4,17 @@ A release of either may move one. `tests/backend/test_private.py` then says whic
 are imported where they are used, so that such a release cannot break the package's import.
 """
 
-import contextlib
 import inspect
 import itertools
 import pkgutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 from packaging.version import Version
 
+from keras_selectaugment.backend.hooks import override_attribute
 from keras_selectaugment.rng import Tensor
 
 SUPPORTED_KERAS = "keras>=3.13.2,<3.17"
@@ -46,9 +47,9 @@ class KeepsStepLogs(keras.Model):
         return super()._get_metrics_result_or_logs(other) | extra
 
 
-def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """Return `layer` and every layer inside it, at any depth."""
-    return layer._flatten_layers()
+def flatten_layers(*roots: keras.Layer, types: Any = object) -> list[Any]:
+    """Return each of `roots` and every layer inside it, at any depth, that has one of `types`."""
+    return [layer for root in roots for layer in root._flatten_layers() if isinstance(layer, types)]
 
 
 def compute_compiled_loss(
@@ -126,16 +127,11 @@ def attach_logits(outputs: Tensor, logits: Tensor) -> Tensor:
     return outputs
 
 
-@contextlib.contextmanager
-def override_global_seed_generator(generator: keras.random.SeedGenerator) -> Iterator[None]:
+def override_global_seed_generator(generator: keras.random.SeedGenerator) -> AbstractContextManager:
     """Within this context, a function of `keras.random` that is given no seed uses `generator`."""
     module: Any = inspect.getmodule(keras.random.SeedGenerator)  # This follows a moved module.
-    original = import_private_name(f"{module.__name__}:global_seed_generator")
-    module.global_seed_generator = lambda: generator
-    try:
-        yield
-    finally:
-        module.global_seed_generator = original
+    import_private_name(f"{module.__name__}:global_seed_generator")  # raises if it is missing
+    return override_attribute(module, "global_seed_generator", lambda: generator)
 
 
 def disable_input_conversion(layer: keras.Layer) -> None:
@@ -177,11 +173,8 @@ def trace_with_stable_names(function: Any, *specs: Any) -> Any:
     """
     from tensorflow.python.framework import ops
 
-    original, ops.uid = ops.uid, _function_ids.__next__
-    try:
+    with override_attribute(ops, "uid", _function_ids.__next__):
         return function.get_concrete_function(*specs)
-    finally:
-        ops.uid = original
 
 
 def is_tracing_tf_data() -> bool:

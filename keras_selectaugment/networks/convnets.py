@@ -43,25 +43,13 @@ class NetworkBuilder:
         self.scaled_images = layers.Rescaling(1 / 64, offset=-127.5 / 64)(self.images)
 
     def apply_conv(self, x: Tensor, width: int, size: int = 3, stride: int = 1) -> Tensor:
-        return layers.Conv2D(
-            width,
-            size,
-            stride,
-            padding="same",
-            use_bias=False,
-            kernel_initializer=self.initializer,
-            kernel_regularizer=self.regularizer,
-        )(x)
+        kernel = {"kernel_initializer": self.initializer, "kernel_regularizer": self.regularizer}
+        return layers.Conv2D(width, size, stride, padding="same", use_bias=False, **kernel)(x)
 
     def apply_norm(self, x: Tensor) -> Tensor:
         """Batch normalisation with PyTorch's constants, which the recipes assume."""
-        return layers.BatchNormalization(
-            get_channel_axis(),
-            momentum=0.9,
-            epsilon=1e-5,
-            gamma_regularizer=self.regularizer,
-            beta_regularizer=self.regularizer,
-        )(x)
+        decay = {"gamma_regularizer": self.regularizer, "beta_regularizer": self.regularizer}
+        return layers.BatchNormalization(get_channel_axis(), momentum=0.9, epsilon=1e-5, **decay)(x)
 
     def apply_norm_relu(self, x: Tensor) -> Tensor:
         return layers.ReLU()(self.apply_norm(x))
@@ -71,14 +59,9 @@ class NetworkBuilder:
 
     def build_model(self, x: Tensor, num_classes: int, name: str) -> keras.Model:
         """Pool a feature map and classify it, in float32 under any dtype policy."""
-        logits = layers.Dense(
-            num_classes,
-            kernel_regularizer=self.regularizer,
-            bias_regularizer=self.regularizer,
-            dtype="float32",
-            name="logits",
-        )(layers.GlobalAveragePooling2D()(x))
-        return keras.Model(self.images, logits, name=name)
+        decay = {"kernel_regularizer": self.regularizer, "bias_regularizer": self.regularizer}
+        head = layers.Dense(num_classes, dtype="float32", name="logits", **decay)
+        return keras.Model(self.images, head(layers.GlobalAveragePooling2D()(x)), name=name)
 
 
 def small_cnn(

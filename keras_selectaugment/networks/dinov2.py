@@ -193,8 +193,7 @@ def compute_features(
     backbone, features = None, []
     for batch in batches:
         if backbone is None:
-            backbone = build_backbone(
-                batch.shape[1:], download_weights(), resolution, feature_blocks
-            )
+            weights = download_weights()
+            backbone = build_backbone(batch.shape[1:], weights, resolution, feature_blocks)
         features.append(backbone.predict_on_batch(batch.astype("float32")))
     return np.concatenate(features, dtype="float32")

@@ -35,9 +35,8 @@ class PretrainedClassifier(keras.Model):
         self.weight_decay = weight_decay
         for weight in self.trainable_weights:
             weight.regularizer = build_regularizer(weight_decay)
-        for layer in flatten_layers(self):
-            if isinstance(layer, layers.BatchNormalization):
-                layer.momentum = min(layer.momentum, _MAX_NORM_MOMENTUM)
+        for layer in flatten_layers(self, types=layers.BatchNormalization):
+            layer.momentum = min(layer.momentum, _MAX_NORM_MOMENTUM)
 
     def get_config(self) -> dict[str, Any]:
         graph = keras.Model(self.inputs[0], self.outputs[0], name=self.name)

@@ -60,10 +60,7 @@ def order_distinct_samples(x: np.ndarray, y: np.ndarray, seed: int) -> np.ndarra
 
 
 def split_dataset(
-    x: np.ndarray,
-    y: np.ndarray,
-    settings: Settings,
-    order_samples: SampleOrder = order_distinct_samples,
+    x: np.ndarray, y: np.ndarray, settings: Settings, order: SampleOrder = order_distinct_samples
 ) -> ChildDataset:
     """Split samples into a stratified training set and validation set.
 
@@ -77,16 +74,15 @@ def split_dataset(
         )
     if x.size and not np.isfinite([x.min(), x.max()]).all():
         raise ValueError(f"Pixel values must be finite. Received: min={x.min()}, max={x.max()}")
-    indices = order_samples(x, y, settings.seed)
+    indices = order(x, y, settings.seed)
     sample_count, class_count = len(indices), len(np.unique(y))
     if class_count < 2 or sample_count < 2 * class_count:
         raise ValueError(
             "A search requires at least two classes, and on average two images per class. "
             f"Received: {sample_count} distinct images of {class_count} classes"
         )
-    validation_count = min(
-        settings.validation_size, max(sample_count // 5, sample_count - settings.train_size, 1)
-    )
+    available_count = max(sample_count // 5, sample_count - settings.train_size, 1)
+    validation_count = min(settings.validation_size, available_count)
     train_count = min(settings.train_size, sample_count - validation_count)
     if train_count < class_count:
         raise ValueError(
@@ -167,10 +163,8 @@ class ChildNetwork:
     def evaluate(self) -> Score:
         """Return the validation metrics: accuracy 0 and infinite loss if training diverged."""
         x, y, batch_size = self.dataset.x_val, self.dataset.y_val, 4 * self.batch_size
-        batches = (
-            from_batch(x[start : start + batch_size].astype("float32"), self._axes)
-            for start in range(0, len(x), batch_size)
-        )
+        slices = (x[start : start + batch_size] for start in range(0, len(x), batch_size))
+        batches = (from_batch(images.astype("float32"), self._axes) for images in slices)
         logits = np.concatenate([self.model.predict_on_batch(batch) for batch in batches])
         if not np.isfinite(logits).all():
             return Score(0.0, np.inf)

@@ -84,9 +84,8 @@ class Controller:
         """Run one PPO update on `choices` `(batch_size, 30)` and `rewards` `(batch_size,)`."""
         choices = choices.astype("int32")
         baseline = float(rewards.mean()) if self.baseline is None else self.baseline
-        old_log_probabilities = np.take_along_axis(
-            self.network.predict_on_batch(choices), choices[..., None], axis=-1
-        )[..., 0]
+        predictions = self.network.predict_on_batch(choices)
+        old_log_probabilities = np.take_along_axis(predictions, choices[..., None], axis=-1)[..., 0]
         advantages = (rewards - baseline)[:, None]
         targets = np.stack(np.broadcast_arrays(choices, old_log_probabilities, advantages), axis=-1)
         for _ in range(STEPS_PER_UPDATE):
@@ -120,10 +119,8 @@ class PPOSampler(BaseSampler):
 
     def update_controller(self, study: Study) -> None:
         """Train the controller on each full batch of finished trials that it has not processed."""
-        trials = sorted(
-            space.get_finished_trials(study),
-            key=lambda trial: (trial.datetime_complete, trial.number),
-        )
+        finished = space.get_finished_trials(study)
+        trials = sorted(finished, key=lambda trial: (trial.datetime_complete, trial.number))
         trial_numbers = [trial.number for trial in trials]
         processed_count = len(self._processed_trial_numbers)
         if trial_numbers[:processed_count] != self._processed_trial_numbers:

@@ -38,17 +38,12 @@ def decode_policy(choices: Sequence[int] | np.ndarray) -> Policy:
 
 
 def encode_params(params: Mapping[str, object]) -> list[int]:
-    return [
-        int(distribution.to_internal_repr(params[name]))
-        for name, distribution in DISTRIBUTIONS.items()
-    ]
+    return [int(each.to_internal_repr(params[name])) for name, each in DISTRIBUTIONS.items()]
 
 
 def decode_params(choices: Sequence[int] | np.ndarray) -> dict[str, object]:
-    return {
-        name: distribution.to_external_repr(choice)
-        for (name, distribution), choice in zip(DISTRIBUTIONS.items(), choices, strict=True)
-    }
+    pairs = zip(DISTRIBUTIONS, choices, strict=True)
+    return {name: DISTRIBUTIONS[name].to_external_repr(choice) for name, choice in pairs}
 
 
 def get_trial_policy(trial: Trial | FrozenTrial) -> Policy:

@@ -45,15 +45,11 @@ class TrainingProgress(NamedTuple):
         return cls(*ops.unstack(ops.cast(vector, "float32"), len(cls._fields)))
 
     @property
-    def completed_epochs(self) -> Tensor:
-        """Includes the fraction of this epoch, which is 0.5 while its length is unknown."""
-        fraction = ops.minimum(self.epoch_step / ops.maximum(self.epoch_steps, 1), 1.0)
-        return self.epoch + ops.where(self.epoch_steps > 0, fraction, 0.5)
-
-    @property
     def completed_fraction(self) -> Tensor:
-        """From 0 to 1 over the current `fit`."""
-        return ops.divide_no_nan(self.completed_epochs, self.epochs)
+        """From 0 to 1 over the current `fit`. An epoch of unknown length counts as half done."""
+        fraction = ops.minimum(self.epoch_step / ops.maximum(self.epoch_steps, 1), 1.0)
+        completed_epochs = self.epoch + ops.where(self.epoch_steps > 0, fraction, 0.5)
+        return ops.divide_no_nan(completed_epochs, self.epochs)
 
 
 class Choice(NamedTuple):

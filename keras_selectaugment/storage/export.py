@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_selectaugment.backend.hooks import override_attribute
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.training.layout import Layout, infer_layout_from_shapes
@@ -69,13 +70,8 @@ def _get_declared_inputs(classifier: keras.Model, layout: Layout) -> dict[tuple,
 @contextlib.contextmanager
 def compute_in_float32(*roots: keras.Layer) -> Iterator[None]:
     """Within this context, layers of mixed precision compute in float32, as their weights are."""
-    layers = {inner for root in roots for inner in flatten_layers(root)}
-    names = "mixed_float16", "mixed_bfloat16"
-    mixed = {each: each.dtype_policy for each in layers if each.dtype_policy.name in names}
-    try:
-        for layer in mixed:
-            layer.dtype_policy = "float32"
+    with contextlib.ExitStack() as stack:
+        for layer in flatten_layers(*roots):
+            if layer.dtype_policy.name in ("mixed_float16", "mixed_bfloat16"):
+                stack.enter_context(override_attribute(layer, "dtype_policy", "float32"))
         yield
-    finally:
-        for layer, policy in mixed.items():
-            layer.dtype_policy = policy

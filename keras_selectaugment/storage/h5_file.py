@@ -41,9 +41,8 @@ def build_plain_model(model: keras.Model, preprocessing: Preprocessing, path: An
     classifier = model.classifier
     graph = getattr(classifier, "inputs", None)
     if not graph or preprocessing.modifies_images(infer_served_layout(model)):
-        unsupported = (
-            "the preprocessing outside the classifier" if graph else "a classifier without a graph"
-        )
+        preprocessing_phrase = "the preprocessing outside the classifier"
+        unsupported = preprocessing_phrase if graph else "a classifier without a graph"
         raise ValueError(
             f"{path}: the .h5 format cannot hold {unsupported}. Use a name ending in .keras."
         )

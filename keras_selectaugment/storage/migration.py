@@ -126,10 +126,8 @@ def _migrate_overfitting(old: Arrays) -> Arrays:
     training = counts * np.exp(-loss / np.maximum(counts, 1e-9))
     held_out = training * np.exp(-gap)
     overfitting = (training - held_out).sum() / max((counts - held_out).sum(), 1e-9)
-    return {
-        "fit_unseen": np.stack([counts, held_out], axis=1),
-        "policy_overfitting": np.array(overfitting),
-    }
+    held_out_sums = np.stack([counts, held_out], axis=1)
+    return {"fit_unseen": held_out_sums, "policy_overfitting": np.array(overfitting)}
 
 
 def _migrate_harm(old: Arrays, version: int, members: int) -> Arrays:

@@ -120,10 +120,8 @@ class Classification(LabelTask):
         """
         labels, log_probabilities = self._split_problems(targets, outputs)
         top_class = ops.argmax(log_probabilities, axis=-1)
-        value, is_correct = (
-            self._compute_agreement(labels, prediction)
-            for prediction in (ops.exp(log_probabilities), ops.one_hot(top_class, labels.shape[-1]))
-        )
+        value = self._compute_agreement(labels, ops.exp(log_probabilities))
+        is_correct = self._compute_agreement(labels, ops.one_hot(top_class, labels.shape[-1]))
         classes = self.get_class_indices(targets.y)
         weight = self.compute_valid_mask(targets.y, targets.sample_weight)[:, None]
         if self.is_multi_label:
@@ -142,10 +140,8 @@ class Classification(LabelTask):
         value = ops.sum(agreement, axis=2)
         if not self.is_multi_label:
             return value
-        absent_count, absent_sum = (
-            ops.sum(tensor[..., 1], axis=1, keepdims=True) for tensor in (labels, agreement)
-        )
-        specificity = ops.divide_no_nan(absent_sum, absent_count)
+        absent_count = ops.sum(labels[..., 1], axis=1, keepdims=True)
+        specificity = ops.divide_no_nan(ops.sum(agreement[..., 1], 1, keepdims=True), absent_count)
         return ops.where(absent_count > 0, (value + specificity) / 2, value)
 
     def compute_sample_scores(self, targets: MixedTargets, outputs: Tensor) -> SampleScores:

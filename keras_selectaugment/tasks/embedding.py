@@ -33,9 +33,8 @@ class Embedding(UnmixableTask):
     def compute_class_scores(self, targets: MixedTargets, outputs: Tensor) -> ClassScores:
         clean = outputs if targets.clean_outputs is None else targets.clean_outputs
         outputs, clean = ops.cast(outputs, "float32"), ops.cast(clean, "float32")
-        distances, clean_distances = (
-            ops.sum(ops.square(queries[:, None] - clean), axis=-1) for queries in (outputs, clean)
-        )
+        distances = ops.sum(ops.square(outputs[:, None] - clean), axis=-1)
+        clean_distances = ops.sum(ops.square(clean[:, None] - clean), axis=-1)
         labels = ops.reshape(targets.y, (-1, 1))
         is_negative = ops.cast(ops.not_equal(labels, ops.transpose(labels)), "float32")
         # A batch may repeat a sample, which is not its own neighbor.

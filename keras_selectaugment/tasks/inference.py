@@ -58,13 +58,11 @@ def infer_task(
         return _resolve_task(sample, get_head_entry(declared, names[0], 0))
     heads, keys = [], {key for path, _ in keras.tree.flatten_with_path(y) for key in path}
     for position, name in enumerate(names):
-        head_loss, head_y, head_outputs, head_task = (
-            get_head_entry(structure, name, position) for structure in (loss, y, outputs, declared)
-        )
+        entries = (get_head_entry(each, name, position) for each in (loss, y, outputs, declared))
+        head_loss, head_y, head_outputs, head_task = entries
         if isinstance(head_y, np.ndarray) and (head_loss is not None or loss is None):
-            sample = OutputSample(
-                keras.tree.flatten(head_loss)[0], head_y, head_outputs, image_size
-            )
+            first_loss = keras.tree.flatten(head_loss)[0]
+            sample = OutputSample(first_loss, head_y, head_outputs, image_size)
             heads.append(Head(name, position, _resolve_task(sample, head_task)))
     if unmatched := keys & _COORDINATE_KEYS - {head.name for head in heads}:
         raise ValueError(f"The targets {sorted(unmatched)} match no output. {DETECTOR_MESSAGE}")
@@ -74,12 +72,10 @@ def infer_task(
             f"and the outputs are named {names}."
         )
     tasks = [head.task for head in heads]
-    is_separable = all(
-        head.task.loss_kind == "per_sample"
-        and losses.get_loss_setting(get_head_entry(loss, head.name, head.position), "reduction")
-        != "mean_with_sample_weight"
-        for head in heads
-    )
+    head_losses = (get_head_entry(loss, head.name, head.position) for head in heads)
+    reductions = (losses.get_loss_setting(each, "reduction") for each in head_losses)
+    is_per_sample = all(task.loss_kind == "per_sample" for task in tasks)
+    is_separable = is_per_sample and "mean_with_sample_weight" not in reductions
     return MultiHead(
         tuple(heads),
         loss_kind="per_sample" if is_separable else "batch",

@@ -44,7 +44,8 @@ class Regression(base.Task):
     def compute_statistics(self, y: np.ndarray) -> Self:
         y = y[: max(_MAX_STATISTICS_SIZE // y[0].size, 16)].astype("float32")
         columns = np.ma.masked_invalid(y.reshape(len(y), -1))
-        std = self._pool_deviations(columns.std(axis=0).filled(0))
+        std = columns.std(axis=0).filled(0)
+        std = np.mean(std) if self.class_count < len(std) else std  # pooled numbers have one unit
         task = dataclasses.replace(self, std=np.where(std > 0, std, 1).astype("float32"))
         mean = np.broadcast_to(columns.mean(axis=0).filled(0), columns.shape).astype("float32")
         errors, weight = task._compute_errors(*map(ops.convert_to_tensor, (y, mean)))
@@ -91,9 +92,6 @@ class Regression(base.Task):
         scores = ops.square(errors), value, ops.subtract(value, self.chance)
         return SampleScores(*(ops.mean(score, axis=1) for score in scores))
 
-    def _pool_deviations(self, std: np.ndarray) -> np.ndarray:
-        return std
-
     def _compute_errors(self, y: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return each class's error in standard deviations, and 1.0 where it has a target."""
         y = _to_columns(y)
@@ -114,9 +112,6 @@ class PooledRegression(Regression):
 
     def mix_targets(self, targets: MixedTargets) -> Tensor:
         return targets.y
-
-    def _pool_deviations(self, std: np.ndarray) -> np.ndarray:
-        return np.mean(std)
 
     def _compute_errors(self, y: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
         total, count = (ops.sum(x, 1, keepdims=True) for x in super()._compute_errors(y, outputs))

@@ -27,13 +27,11 @@ class Unknown(UnmixableTask):
                 "The loss fails on the targets and the network's outputs. Masks must have the "
                 f"images' size {sample.image_size}. Received: {sample.describe_shapes()}"
             ) from result
-        return dataclasses.replace(
-            super().resolve(sample),
-            loss=sample.loss,
-            needs_evidence=True,
-            has_pixel_targets=sample.has_image_size,
-            unsafe_operations=CONTINUOUS_OPERATIONS if sample.has_image_size else (),
-        )
+        task = dataclasses.replace(super().resolve(sample), loss=sample.loss, needs_evidence=True)
+        if not sample.has_image_size:
+            return task
+        unsafe = CONTINUOUS_OPERATIONS
+        return dataclasses.replace(task, has_pixel_targets=True, unsafe_operations=unsafe)
 
     def describe(self) -> str:
         if self.has_pixel_targets:
@@ -47,14 +45,11 @@ class Unknown(UnmixableTask):
         )
 
     def compute_class_scores(self, targets: MixedTargets, outputs: Tensor) -> ClassScores:
-        losses, mismatched = (
-            self._compute_losses(y, outputs) for y in (targets.y, ops.roll(targets.y, 1, axis=0))
-        )
+        losses = self._compute_losses(targets.y, outputs)
+        mismatched = self._compute_losses(ops.roll(targets.y, 1, axis=0), outputs)
         scale = ops.mean(mismatched)
-        value, chance = (
-            compute_error_score(ops.divide_no_nan(ops.relu(x), ops.relu(scale)))
-            for x in (losses, mismatched)
-        )
+        errors = (ops.divide_no_nan(ops.relu(x), ops.relu(scale)) for x in (losses, mismatched))
+        value, chance = map(compute_error_score, errors)
         # The ratio of two losses has no meaning if one is negative, as a log-likelihood may be.
         weight = ops.cast((ops.min(losses) >= 0) & (scale > 0), "float32")
         return self.build_scores(targets, weight, value, ops.mean(chance))

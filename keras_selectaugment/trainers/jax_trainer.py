@@ -44,10 +44,8 @@ def _map_state(model: keras.Model, state: tuple) -> dict[int, Tensor]:
 
 def _build_state(model: keras.Model, values: dict[int, Tensor], state: tuple) -> tuple:
     """Return the state of `model` with these `values`, and the optimizer's part of `state`."""
-    trainable, non_trainable, metrics = (
-        [values[id(variable)] for variable in group] for group in _get_variable_groups(model)
-    )
-    return trainable, non_trainable, *state[2:-1], metrics
+    *weights, metrics = ([values[id(v)] for v in group] for group in _get_variable_groups(model))
+    return *weights, *state[2:-1], metrics
 
 
 class _Backend(Backend):

@@ -77,9 +77,8 @@ class ClassifierProxy(keras.Model):
 
     def get_compile_config(self) -> dict:
         is_adopted = self.compiled and self.optimizer is getattr(self.classifier, "optimizer", None)
-        return (
-            {} if is_adopted and has_custom_step(self.classifier) else super().get_compile_config()
-        )
+        is_stored_by_classifier = is_adopted and has_custom_step(self.classifier)
+        return {} if is_stored_by_classifier else super().get_compile_config()
 
     def compile_from_config(self, config: dict) -> None:
         if config:

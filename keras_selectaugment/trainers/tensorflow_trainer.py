@@ -1,15 +1,15 @@
 """The training step on TensorFlow: replicas, and layers that XLA cannot compile."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_selectaugment.backend.hooks import override_attribute
 from keras_selectaugment.backend.kernels import jit, map_tensors
 from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors.monitoring import RawBatch
@@ -131,12 +131,12 @@ class Trainer(BaseTrainer):
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is None or force:
-            with self._override_jit_compile(self._can_infer_with_xla()):
+            with override_attribute(self, "jit_compile", self._can_infer_with_xla()):
                 super().make_test_function(force)
 
     def make_predict_function(self, force: bool = False) -> None:
         if self.predict_function is None or force:
-            with self._override_jit_compile(self._can_infer_with_xla()):
+            with override_attribute(self, "jit_compile", self._can_infer_with_xla()):
                 super().make_predict_function(force)
 
     def _can_infer_with_xla(self) -> bool:
@@ -146,28 +146,18 @@ class Trainer(BaseTrainer):
             return self.jit_compile
         return self._preprocessing.supports_xla(infer_layout_from_shapes(self.classifier, shape))
 
-    @contextlib.contextmanager
-    def _override_jit_compile(self, value: bool) -> Iterator[None]:
-        original, self.jit_compile = self.jit_compile, value
-        try:
-            yield
-        finally:
-            self.jit_compile = original
-
     def _build_functions(self, step: Step) -> _Functions:
         """Return Keras's functions, outside XLA if a layer of the step must be."""
-        has_converter = self._preprocessing.converter is not None  # it runs with the classifier
-        uses_xla = self.jit_compile and (
-            not has_converter or self._preprocessing.supports_xla(step.layout)
-        )
+        uses_xla = self.jit_compile
+        if uses_xla and self._preprocessing.converter is not None:  # it runs with the classifier
+            uses_xla = self._preprocessing.supports_xla(step.layout)
         is_split = uses_xla and not all(adapter.supports_xla() for adapter in step.adapters)
         classify = step.build_classify(self.build_inference_function(_Backend(self).read))
         if not self.run_eagerly:  # a separate function, so that all passes share one trace
-            classify = tf.function(
-                functools.partial(classify), jit_compile=is_split or None, autograph=False
-            )
+            trace = tf.function(jit_compile=is_split or None, autograph=False)
+            classify = trace(functools.partial(classify))
         score: Callable = functools.partial(step.score, classify)
-        with self._override_jit_compile(uses_xla and not is_split):
+        with override_attribute(self, "jit_compile", uses_xla and not is_split):
             train = self._build_keras_function()
             score = score if self.run_eagerly else jit(score, self.jit_compile)
         run_train_step = jit(self.run_keras_train_step) if is_split else self.run_keras_train_step

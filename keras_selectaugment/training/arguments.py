@@ -10,11 +10,7 @@ import keras
 
 from keras_selectaugment import selectors
 from keras_selectaugment.augment.adapters.chains import Chain
-from keras_selectaugment.augment.adapters.function import (
-    assign_unique_names,
-    find_normalizations,
-    resolve_layer,
-)
+from keras_selectaugment.augment.adapters.function import assign_unique_names, resolve_layer
 from keras_selectaugment.augment.adapters.pool import Pool
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.mixing import CutMix
@@ -42,9 +38,8 @@ def check_classifier(classifier: Any) -> None:
 
 def has_custom_step(classifier: keras.Model) -> bool:
     """Return whether `classifier` overrides a part of Keras's training or test step."""
-    return any(
-        getattr(type(classifier), name) is not getattr(keras.Model, name) for name in _STEP_METHODS
-    )
+    subclass = type(classifier)
+    return any(getattr(subclass, name) is not getattr(keras.Model, name) for name in _STEP_METHODS)
 
 
 class Arguments:
@@ -79,7 +74,7 @@ class Arguments:
         self.pool = [resolve_layer(member, "augmentation") for member in members]
         self.base = None if base is None else resolve_layer(base, "base_augmentation")
         self.layers = self.pool + ([] if self.base is None else [self.base])
-        assign_unique_names(inner for layer in self.layers for inner in flatten_layers(layer))
+        assign_unique_names(self.layers)
         is_cutmix = all(isinstance(layer, CutMix | keras.layers.CutMix) for layer in self.pool)
         self.selector = selectors.get(selector, is_cutmix)
         only_member = self.pool[0] if len(self.pool) == 1 and tunes_operations else None
@@ -98,7 +93,7 @@ class Arguments:
     @property
     def normalizations(self) -> list[keras.Layer]:
         """The only layers among the augmentations that may have weights."""
-        return [inner for layer in self.layers for inner in find_normalizations(layer)]
+        return flatten_layers(*self.layers, types=keras.layers.Normalization)
 
     def get_disabled_reasons(self, task: Task | None = None) -> dict[str, str]:
         """Return the reason for each operation of `tuned` that the arguments or `task` disable."""
@@ -136,7 +131,7 @@ class Arguments:
 
         It is None if they hold any other code than this package's, which a config may not describe.
         """
-        layers = [inner for layer in self.layers for inner in flatten_layers(layer)]
+        layers = flatten_layers(*self.layers)
         package = __name__.partition(".")[0]
         is_own = all(type(part).__module__.startswith(package) for part in (*layers, self.selector))
         if not (is_own and all(isinstance(layer, Augmentation) for layer in layers)):

@@ -41,12 +41,6 @@ class Layout(NamedTuple):
         sizes = dict(zip(self.axes[1:], self.shape, strict=True))
         return tuple(sizes.get(axis, 1) for axis in "HWC")
 
-    @property
-    def dynamic_shape(self) -> tuple[int | None, ...]:
-        """`shape` with None for the height and the width."""
-        pairs = zip(self.axes[1:], self.shape, strict=True)
-        return tuple(size if axis == "C" else None for axis, size in pairs)
-
     def to_canonical(self, images: Tensor) -> Tensor:
         return to_batch(ops.cast(images, "float32"), self.axes)
 

@@ -34,7 +34,7 @@ def find_random_layers(network: keras.Layer) -> list[keras.Layer]:
     """Return the outermost augmentation layers of Keras or of this package in `network`."""
     names = [n for n in dir(keras.layers) if n.startswith(("Rand", "AugMix", "Solarization"))]
     types = Augmentation, *(getattr(keras.layers, name) for name in names)
-    layers = [layer for layer in flatten_layers(network) if isinstance(layer, types)]
+    layers = flatten_layers(network, types=types)
     inner_ids = {id(inner) for layer in layers for inner in flatten_layers(layer)[1:]}
     return [layer for layer in layers if id(layer) not in inner_ids]
 
@@ -56,14 +56,12 @@ def _score_samples(
         x, y, _ = samples.take(np.array(indices)).data
         x, y = keras.tree.map_structure(ops.convert_to_tensor, (x, y))
         with forward_hook(layer, replace_outputs):
-            outputs = forward(step.layout.pack_inputs(step.layout.get_images(x), x))
+            outputs = forward(step.layout.select_inputs(x))
         targets = step.task.build_targets(y, labels_kept(step.get_images(x)))
-        scores.append(
-            list(map(ops.convert_to_numpy, step.task.compute_class_scores(targets, outputs)))
-        )
-    return ClassScores(*map(np.concatenate, zip(*scores, strict=True))), np.array(
-        [*itertools.chain(*thumbnails)]
-    )
+        batch_scores = step.task.compute_class_scores(targets, outputs)
+        scores.append(list(map(ops.convert_to_numpy, batch_scores)))
+    pixels = np.array([*itertools.chain(*thumbnails)])  # empty if the layer is never called
+    return ClassScores(*map(np.concatenate, zip(*scores, strict=True))), pixels
 
 
 def find_swapped_classes(
@@ -96,10 +94,8 @@ def measure_layers(
     for layer in find_random_layers(model.classifier):
         clean, clean_pixels = _score_samples(model, step, samples, layer, is_active=False)
         changed, pixels = _score_samples(model, step, samples, layer, is_active=True)
-        drop, exposure = (
-            np.sum(clean.weight * (clean.value - other), axis=1)
-            for other in (changed.value, clean.chance)
-        )
+        drop = np.sum(clean.weight * (clean.value - changed.value), axis=1)
+        exposure = np.sum(clean.weight * (clean.value - clean.chance), axis=1)
         pair = None
         is_single_label = isinstance(step.task, Classification) and not step.task.is_multi_label
         if is_single_label and len(pixels) == len(samples):  # a shared layer has more outputs

@@ -6,14 +6,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_selectaugment.augment.adapters.chains import (
-    Chain,
-    PixelSpec,
-    Stage,
-    build_chain,
-    build_member_chains,
-    modifies_inputs_at_inference,
-)
+from keras_selectaugment.augment.adapters import chains
+from keras_selectaugment.augment.adapters.chains import Chain, PixelSpec, Stage
 from keras_selectaugment.backend.host import run_outside_trace
 from keras_selectaugment.backend.kernels import compiles_with_xla
 from keras_selectaugment.rng import Tensor
@@ -46,8 +40,8 @@ class Chains(NamedTuple):
 
 def build_chains(arguments: Arguments, layout: Layout) -> Chains:
     spec = PixelSpec(arguments.value_range, layout.canonical_shape, layout.channels_first)
-    base = build_chain(arguments.base, spec)
-    return Chains(base, build_member_chains(arguments.pool, base.output_spec))
+    base = chains.build_chain(arguments.base, spec)
+    return Chains(base, chains.build_member_chains(arguments.pool, base.output_spec))
 
 
 class Preprocessing:
@@ -56,13 +50,10 @@ class Preprocessing:
     def __init__(self, classifier: keras.Model, arguments: Arguments) -> None:
         self.classifier = classifier
         self.converter = getattr(getattr(classifier, "preprocessor", None), "image_converter", None)
-        self.may_have_stages = any(map(modifies_inputs_at_inference, arguments.layers))
+        self.may_have_stages = any(map(chains.modifies_inputs_at_inference, arguments.layers))
         self.may_modify_images = self.may_have_stages or self.converter is not None
-        self.get_chain = functools.cache(
-            lambda layout: run_outside_trace(
-                lambda: build_chains(arguments, layout).inference_chain
-            )
-        )
+        build = functools.partial(run_outside_trace, build_chains, arguments)
+        self.get_chain = functools.cache(lambda layout: build(layout).inference_chain)
 
     def get_stages(self, layout: Layout) -> list[Stage]:
         return self.get_chain(layout).inference_stages if self.may_have_stages else []
@@ -74,7 +65,8 @@ class Preprocessing:
         """Return the shape of an image that the model takes, or None for the classifier's."""
         chain = self.get_chain(layout)
         if chain.takes_any_size or not chain.inference_stages:
-            return layout.dynamic_shape
+            pairs = zip(layout.axes[1:], layout.shape, strict=True)
+            return tuple(size if axis == "C" else None for axis, size in pairs)
         return None if chain.output_spec.shape == layout.canonical_shape else layout.shape
 
     def preprocess_images(self, images: Tensor, layout: Layout) -> Tensor:

@@ -83,9 +83,8 @@ def build_report(session: FitSession, class_names: Sequence[str] | None) -> repo
         get_class_name,
         functools.partial(_render_examples, inspection, run.arguments),
     )
-    result.network_layers = [
-        report.NetworkLayer(x.name) for x in find_random_layers(model.classifier)
-    ]
+    layers = find_random_layers(model.classifier)
+    result.network_layers = [report.NetworkLayer(layer.name) for layer in layers]
     if samples := session.layer_samples:
         result.network_layers = [*measure_layers(model, session.step, samples, get_class_name)]
     result.averaging_gain = run.average.gain if run.average else None
@@ -102,9 +101,8 @@ def _render_examples(
         if inspection is None:
             raise ValueError("A loaded model holds no images: pass some to `plot` as `images`.")
         images, task = inspection.images, inspection.step.task
-        y = keras.tree.map_structure(
-            lambda part: ops.convert_to_tensor(part[:_EXAMPLE_COUNT]), inspection.targets
-        )
+        y = keras.tree.map_structure(lambda part: part[:_EXAMPLE_COUNT], inspection.targets)
+        y = keras.tree.map_structure(ops.convert_to_tensor, y)
     images = ops.convert_to_tensor(np.asarray(images)[:_EXAMPLE_COUNT], "float32")
     data_format = keras.config.image_data_format()
     images = to_batch(images, "BHW" if images.ndim == 3 else infer_axes(images.shape, data_format))

@@ -82,11 +82,9 @@ class RunVariables(keras.layers.Layer):
 
     def get_policy(self) -> dict[str, np.ndarray]:
         """Return what the selector has learned, without what is specific to one run."""
-        return {
-            key: variable.numpy()
-            for key, variable in self.get_variables().items()
-            if key.endswith("/weights") or key.startswith("policy/")
-        }
+        variables = self.get_variables()
+        keys = [key for key in self.keys if key.endswith("/weights") or key.startswith("policy/")]
+        return {key: variables[key].numpy() for key in keys}
 
 
 class EpochLogs(keras.metrics.Metric):

@@ -28,13 +28,7 @@ from keras_selectaugment.rng import Tensor
 from keras_selectaugment.selectors import protocol
 from keras_selectaugment.selectors.adaptive.selector import find_held_out
 from keras_selectaugment.selectors.monitoring import RawBatch
-from keras_selectaugment.selectors.protocol import (
-    Choice,
-    Classify,
-    Observation,
-    State,
-    TrainingProgress,
-)
+from keras_selectaugment.selectors.protocol import Choice, Classify, Observation, State
 from keras_selectaugment.tasks import base
 from keras_selectaugment.tasks.base import ClassScores, MixedTargets, SampleScores, Task
 from keras_selectaugment.tasks.movers import Mover, Reader
@@ -144,9 +138,8 @@ class Step:
         if not self.selector.probes_each_batch:
             return state
         outputs, _ = classify(self._pack(probed, batch.x), False)
-        return state | self._compiled_updates(
-            state, batch._replace(x=None), choice, probed, outputs
-        )
+        updates = self._compiled_updates(state, batch._replace(x=None), choice, probed, outputs)
+        return state | updates
 
     def build_keras_data(self, batch: Batch, augmented: Augmented) -> tuple:
         """Return the argument of Keras's `train_step`: `Prepared`, `MixedTargets` and weights."""
@@ -167,11 +160,8 @@ class Step:
         unselected = self._preprocess_unselected(clean)
         if self.task.needs_clean_outputs:
             targets = targets._replace(clean_outputs=classify(self._pack(unselected, x), False)[0])
-        reference = unselected.images
-        change, size = (
-            ops.max(ops.abs(t), (1, 2, 3)) for t in (augmented.images - reference, reference)
-        )
-        is_changed = change > _ROUNDING_TOLERANCE * size
+        change = ops.max(ops.abs(augmented.images - unselected.images), (1, 2, 3))
+        is_changed = change > _ROUNDING_TOLERANCE * ops.max(ops.abs(unselected.images), (1, 2, 3))
         return self.task.compute_class_scores(targets, outputs), is_changed
 
     def get_images(self, x: Any) -> Tensor:
@@ -238,13 +228,10 @@ class Step:
         return Prepared(self.layout.pack_augmented(augmented, x))
 
     def _build_observation(self, state: State, batch: Batch) -> Observation:
-        observation = Observation(
-            state,
-            batch.seeds.selector,
-            TrainingProgress.from_vector(batch.progress),
-            self.task.get_class_indices(batch.y),
-            self.task.compute_valid_mask(batch.y, batch.sample_weight),
-        )
+        progress = protocol.TrainingProgress.from_vector(batch.progress)
+        classes = self.task.get_class_indices(batch.y)
+        valid_mask = self.task.compute_valid_mask(batch.y, batch.sample_weight)
+        observation = Observation(state, batch.seeds.selector, progress, classes, valid_mask)
         if batch.features is None:
             return observation
         pooling = _build_pooling_matrix(batch.features.shape[1], protocol.FEATURE_WIDTH)
@@ -311,10 +298,8 @@ class StepCache:
 
     def _resize_step(self, step: Step, shape: tuple[int, ...]) -> Step:
         """Return the equivalent of `step` for images of another `shape` in the same stream."""
-        layout = step.layout._replace(shape=shape)
-
-        def build_step() -> Step:
-            spec = step.spec._replace(layout=layout, chains=build_chains(self.arguments, layout))
-            return self.get_step(spec, step.holds_out)
-
-        return step if layout == step.layout else run_outside_trace(build_step)
+        if (layout := step.layout._replace(shape=shape)) == step.layout:
+            return step
+        chains = run_outside_trace(build_chains, self.arguments, layout)
+        spec = step.spec._replace(layout=layout, chains=chains)
+        return run_outside_trace(self.get_step, spec, step.holds_out)

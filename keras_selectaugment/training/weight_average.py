@@ -40,12 +40,8 @@ class Statistic(NamedTuple):
 
 def find_normalizations(classifier: keras.Model) -> list[keras.layers.BatchNormalization]:
     """Return the layers whose moving statistics training may update."""
-    return [
-        layer
-        for layer in flatten_layers(classifier)
-        if isinstance(layer, keras.layers.BatchNormalization)
-        and (layer.built and layer.trainable and layer.momentum < 1)
-    ]
+    layers = flatten_layers(classifier, types=keras.layers.BatchNormalization)
+    return [layer for layer in layers if layer.built and layer.trainable and layer.momentum < 1]
 
 
 def _add_snapshot(
@@ -140,13 +136,9 @@ class WeightAverage:
             "gain": [1 / (1 - statistic.decay**span) for _, statistic in statistics],
             "minimum": [statistic.minimum for _, statistic in statistics],
         }
-        self.average, self.recent, self._before = self._add_snapshot(
-            self.average,
-            self.recent,
-            self._before,
-            self._read(access),
-            {key: ops.array(np.array(value, "float32")) for key, value in factors.items()},
-        )
+        values = self.average, self.recent, self._before, self._read(access)
+        tensors = {key: ops.array(np.array(value, "float32")) for key, value in factors.items()}
+        self.average, self.recent, self._before = self._add_snapshot(*values, tensors)
         self.counters, self.step = self.counters._replace(age=age), step
 
     def swap_in(self, access: Backend, uses_average: bool) -> None:

@@ -144,7 +144,7 @@ class Stage(NamedTuple):
     def _get_center_crop(self) -> RandomResizedCrop:
         """Return the inference counterpart of a layer that sets the size in training only."""
         size = self.behavior.output_size
-        if any(isinstance(inner, keras.layers.RandomCrop) for inner in flatten_layers(self.layer)):
+        if flatten_layers(self.layer, types=keras.layers.RandomCrop):
             fraction = np.max(np.divide(size or 0, self.input_spec.shape[:2]))  # no resizing
             return _build_crop_layer(size, crop_pct=min(float(fraction), 1.0))
         return _build_crop_layer(size)
@@ -164,9 +164,9 @@ class Chain(NamedTuple):
     def takes_any_size(self) -> bool:
         """Whether the chain is known to resize images of any size to one size at inference."""
         stages = [s for s in self.inference_stages if not isinstance(s.layer, SCALING_LAYERS)]
-        return bool(stages) and (
-            isinstance(stages[0].layer, Augmentation | keras.layers.Resizing)
-            or bool(stages[0].behavior.output_size)
+        resizing_types = Augmentation, keras.layers.Resizing
+        return any(
+            isinstance(s.layer, resizing_types) or s.behavior.output_size for s in stages[:1]
         )
 
     def drop_augmentation(self) -> "Chain":
@@ -224,10 +224,8 @@ def move_masks(transform: Callable[[Tensor], Tensor], masks: Tensor, channel_cou
 
 def modifies_inputs_at_inference(layer: keras.Layer) -> bool:
     """Return False if `layer` is known, without a dry run, to be the identity at inference."""
-    return any(
-        not isinstance(inner, Augmentation) or inner.output_size
-        for inner in get_chained_layers(layer)
-    )
+    layers = get_chained_layers(layer)
+    return any(not isinstance(inner, Augmentation) or inner.output_size for inner in layers)
 
 
 def build_chain(layer: keras.Layer | None, input_spec: PixelSpec) -> Chain:
@@ -264,12 +262,9 @@ def is_user_defined(layer: keras.Layer) -> bool:
 
 def _to_member(chain: Chain, input_spec: PixelSpec) -> Chain:
     """Treat a fully deterministic chain, such as a flip, as the augmentation itself."""
-    layers = [inner for stage in chain.stages for inner in flatten_layers(stage.layer)]
-    if (
-        not all(stage.behavior.is_deterministic for stage in chain.stages)
-        or any(isinstance(layer, _PREPROCESSING_LAYERS) for layer in layers)
-        or chain.output_spec.shape != input_spec.shape
-    ):
+    is_deterministic = all(stage.behavior.is_deterministic for stage in chain.stages)
+    preprocessing = flatten_layers(*(s.layer for s in chain.stages), types=_PREPROCESSING_LAYERS)
+    if not is_deterministic or preprocessing or chain.output_spec.shape != input_spec.shape:
         return chain
     for stage in chain.stages:
         if isinstance(stage.layer, Function):

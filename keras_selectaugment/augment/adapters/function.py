@@ -182,22 +182,16 @@ def _to_array(result: Any) -> np.ndarray:
 def assign_unique_names(layers: Iterable[keras.Layer]) -> None:
     """Append a number to the key of each function whose key is taken, as those of lambdas are."""
     functions_by_key: dict[str, Any] = {}
-    for layer in layers:
-        if isinstance(layer, Function):
-            keys = itertools.chain([layer.key], (f"{layer.key}_{n}" for n in itertools.count(2)))
-            layer.key = next(
-                k for k in keys if functions_by_key.setdefault(k, layer.function) is layer.function
-            )
+    for layer in flatten_layers(*layers, types=Function):
+        keys = itertools.chain([layer.key], (f"{layer.key}_{n}" for n in itertools.count(2)))
+        function = layer.function
+        layer.key = next(k for k in keys if functions_by_key.setdefault(k, function) is function)
 
 
 def get_custom_objects(layers: Iterable[keras.Layer]) -> dict[str, Callable]:
     """Return the `custom_objects` with which the functions inside `layers` are deserialized."""
-    return {
-        inner.key: inner.function
-        for layer in layers
-        for inner in private.flatten_layers(layer)
-        if isinstance(inner, Function) and inner.function is not None
-    }
+    functions = flatten_layers(*layers, types=Function)
+    return {layer.key: layer.function for layer in functions if layer.function is not None}
 
 
 def resolve_layer(augmentation: Any, argument: str) -> keras.Layer:
@@ -215,16 +209,10 @@ def resolve_layer(augmentation: Any, argument: str) -> keras.Layer:
     return NAMED[augmentation]()
 
 
-def find_normalizations(layer: keras.Layer) -> list[keras.Layer]:
-    """Return the `Normalization` layers in `layer`, whose weights are statistics of the data."""
-    return [
-        inner for inner in flatten_layers(layer) if isinstance(inner, keras.layers.Normalization)
-    ]
-
-
 def check_weights(layer: keras.Layer, argument: str) -> None:
     """Raise a ValueError if `layer` has weights, other than those of a `Normalization`."""
-    allowed_ids = {id(weight) for inner in find_normalizations(layer) for weight in inner.weights}
+    normalizations = flatten_layers(layer, types=keras.layers.Normalization)  # hold data statistics
+    allowed_ids = {id(weight) for inner in normalizations for weight in inner.weights}
     for inner in reversed(flatten_layers(layer)):
         if any(id(weight) not in allowed_ids for weight in inner.weights):
             raise ValueError(

@@ -31,7 +31,7 @@ class LayerAdapter:
     def __init__(self, stage: Stage) -> None:
         self.stage, layer, shape = stage, stage.layer, stage.input_spec.shape
         self._call_traced = kernels.convert_control_flow(self._call_layer)
-        self._runs_user_code = chains.is_user_defined(layer)
+        self.runs_user_code = chains.is_user_defined(layer)
         self._recorded_errors: list[str] = []
         self.output_shape = tuple(stage.at_inference(ops.zeros((1, *shape))).shape[1:])
         # With a bare tensor, the mixing layers of Keras and KerasCV would not mix the labels.
@@ -78,7 +78,7 @@ class LayerAdapter:
         A user's code never is: XLA computes wrong results for shapes that depend on random values,
         as those of a crop of random size do, and cannot raise the error for non-finite pixels.
         """
-        return not self._runs_user_code and kernels.compiles_with_xla(
+        return not self.runs_user_code and kernels.compiles_with_xla(
             lambda *args: self._augment(*args).images, *self._build_arguments(None, 0)
         )
 
@@ -96,7 +96,7 @@ class LayerAdapter:
 
     def _check_finite(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         """Return `outputs`, or raise an error if a user's code made finite `inputs` non-finite."""
-        if not self._runs_user_code:
+        if not self.runs_user_code:
             return outputs
         message = (
             f"{describe_layer(self.stage.layer)} returned NaN or infinite pixels for finite "
@@ -152,10 +152,9 @@ class LayerAdapter:
         result = labels_kept(ops.reshape(images, (-1, *self.output_shape)), *targets)
         if labels is not None:
             shares, sources = ops.top_k(ops.cast(labels, "float32"), _MAX_SOURCES)
-            result = result._replace(
-                sources=ops.where(shares > 0, ops.cast(sources, "int32"), result.sources),
-                shares=shares / ops.sum(shares, axis=1, keepdims=True),
-            )
+            sources = ops.where(shares > 0, ops.cast(sources, "int32"), result.sources)
+            shares = shares / ops.sum(shares, axis=1, keepdims=True)
+            result = result._replace(sources=sources, shares=shares)
         return merge_batches(selected, result, clean)
 
 

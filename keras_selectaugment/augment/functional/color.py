@@ -182,10 +182,8 @@ def equalize(images: Tensor, is_exact: bool = True) -> Tensor:
 
     With `is_exact=False`, the histogram of a large image is estimated from a grid of its pixels.
     """
-    y_stride, x_stride = (
-        1 if is_exact else max((side or 0) // _MIN_HISTOGRAM_GRID_SIDE, 1)
-        for side in images.shape[1:3]
-    )
+    strides = (max((side or 0) // _MIN_HISTOGRAM_GRID_SIDE, 1) for side in images.shape[1:3])
+    y_stride, x_stride = (1, 1) if is_exact else strides
     counted_pixels = images[:, ::y_stride, ::x_stride]
     batch_size, height, width, channel_count = ops.shape(counted_pixels)
     darker_counts = _count_darker_pixels(counted_pixels)

@@ -239,10 +239,8 @@ class RandAugment(_PolicyLayer):
 
     def sample_operations(self, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, dict]:
         operations = _to_operations(uniform(seed, (ops.shape(images)[0], self.num_ops)))
-        kwargs = {
-            "magnitudes": [self._range_fraction],
-            "candidates": tables.RAND_AUGMENT_OPERATIONS,
-        }
+        candidates = tables.RAND_AUGMENT_OPERATIONS
+        kwargs = {"magnitudes": [self._range_fraction], "candidates": candidates}
         return operations, ops.zeros_like(operations), kwargs
 
 

@@ -1,5 +1,6 @@
 """AutoAugment as data: the operations, the amounts that their levels map to, and the policies."""
 
+import itertools
 import json
 import os
 import reprlib
@@ -204,8 +205,6 @@ def save_policy(policy: Policy, path: str | os.PathLike[str], ranges: str | None
 
 def build_policy_table(policy: Policy) -> np.ndarray:
     """Return float32 `(sub-policies, 2, 3)`: index into `OPERATIONS`, probability and level."""
-    table = [
-        [(OPERATIONS.index(name), probability, level) for name, probability, level in sub_policy]
-        for sub_policy in check_policy(policy)
-    ]
-    return np.array(table, "float32")
+    entries = itertools.chain.from_iterable(check_policy(policy))
+    table = [(OPERATIONS.index(name), probability, level) for name, probability, level in entries]
+    return np.array(table, "float32").reshape(-1, 2, 3)

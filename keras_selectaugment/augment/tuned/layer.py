@@ -206,9 +206,8 @@ def find_covered_operations(base: keras.Layer | None) -> set[str]:
     """Return the names of the operations that `base`, or a layer in it, is known to apply."""
     covered: set[str] = set()
     for layer in [] if base is None else flatten_layers(base):
-        covered.update(
-            *(names for types, names in _OPERATIONS_BY_LAYER.items() if isinstance(layer, types))
-        )
+        for types, names in _OPERATIONS_BY_LAYER.items():
+            covered.update(names if isinstance(layer, types) else ())
         if isinstance(layer, FlipCrop) and layer.padding:
             covered.add("shift")
         if isinstance(layer, FlipCrop | RandomResizedCrop) and layer.flip:

@@ -85,9 +85,8 @@ def apply_magnitudes(
     if parameters:
         used_columns = [TUNABLE.index(n) for n in (*_COLOR_ORDER, "erase") if n in enabled]
         options = PlanOptions(value_range, fill, matches_pillow=False)
-        images = run_in_fixed_order(
-            images, parameters, ops.take(tunable, used_columns, axis=1) > 0, options
-        )
+        is_applied = ops.take(tunable, used_columns, axis=1) > 0
+        images = run_in_fixed_order(images, parameters, is_applied, options)
     return labels_kept(to_float32(images), geometry=(Warp(full_transform),))
 
 

@@ -240,28 +240,19 @@ def _find_harmed_classes(
         return np.bincount(inverse, residuals) > threshold * norm
 
     others = np.maximum(others, 0)
-    is_corrupted = (
-        is_flip
-        & (len(classes) > 1)
-        & (harm > 2 * config.class_margin)
-        & exceeds(np.zeros_like(harm))
-    )
+    can_corrupt = is_flip & (len(classes) > 1)
+    is_corrupted = can_corrupt & (harm > 2 * config.class_margin) & exceeds(np.zeros_like(harm))
     is_harmed = (harm > others + config.class_margin * np.maximum(others, 1)) & exceeds(others)
     order = np.argsort(-harm)
     return classes[order][(is_harmed | is_corrupted)[order]], classes[is_corrupted]
 
 
-def _compute_posterior_mean(
+def compute_posterior_mean(
     state: Harm, prior_mean: np.ndarray | float, prior_variance: float
 ) -> np.ndarray:
     """Return each operation's posterior mean harm under a normal prior."""
     noise = state.standard_error.astype("float64") ** 2
     return state.value + noise / (noise + prior_variance) * (prior_mean - state.value)
-
-
-def compute_shift_harm(state: Harm, config: Config) -> np.ndarray:
-    """Return each operation's posterior mean harm under the shift's prior."""
-    return _compute_posterior_mean(state, config.prior_shift_harm, config.shift_deviation**2)
 
 
 def compute_pooled_harm(state: Harm, families: np.ndarray, config: Config) -> np.ndarray:
@@ -273,7 +264,6 @@ def compute_pooled_harm(state: Harm, families: np.ndarray, config: Config) -> np
     precision = state.is_applicable / (noise + spread)
     is_related = families[:, None] == families
     family_variance = 1 / (is_related @ precision + config.family_deviation**-2)
-    family_mean = family_variance * (
-        is_related @ (precision * state.value) + config.prior_harm * config.family_deviation**-2
-    )
-    return _compute_posterior_mean(state, family_mean, spread)
+    weighted_prior = config.prior_harm * config.family_deviation**-2
+    family_mean = family_variance * (is_related @ (precision * state.value) + weighted_prior)
+    return compute_posterior_mean(state, family_mean, spread)

@@ -30,14 +30,8 @@ def _color_masks(masks: np.ndarray) -> np.ndarray:
 
 def _draw_coordinates(axes: Axes, keypoints: np.ndarray, boxes: np.ndarray) -> None:
     axes.autoscale(False)
-    axes.scatter(
-        keypoints[:, 0],
-        keypoints[:, 1],
-        s=9,
-        color=_COORDINATE_COLOR,
-        edgecolors="black",
-        linewidths=0.4,
-    )
+    x, y = keypoints.T
+    axes.scatter(x, y, s=9, color=_COORDINATE_COLOR, edgecolors="black", linewidths=0.4)
     for left, top, right, bottom in boxes[np.isfinite(boxes).all(axis=1)]:
         size = right - left, bottom - top
         axes.add_patch(Rectangle((left, top), *size, fill=False, color=_COORDINATE_COLOR))

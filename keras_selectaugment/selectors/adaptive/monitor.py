@@ -45,10 +45,8 @@ class AdaptiveMonitor:
 
     def begin_epoch(self, values: Arrays, progress: TrainingProgress) -> Arrays:
         state, self.progress = AdaptiveState.from_dict(values), progress
-        resumes = (
-            state.schedule.last_epoch == progress.epochs
-            and state.schedule.first_epoch < progress.epoch
-        )
+        schedule = state.schedule
+        resumes = schedule.last_epoch == progress.epochs and schedule.first_epoch < progress.epoch
         self.first_epoch = int(state.schedule.first_epoch if resumes else progress.epoch)
         self.epoch_count = progress.epochs - self.first_epoch
         self.collected: list[Samples] = []
@@ -121,9 +119,8 @@ class AdaptiveMonitor:
         generator = np.random.default_rng([self.progress.seed, step])
         probe = Probe(self.rule, scorer, batch, held_out, self.batch_size, generator)
         state = probe.run(state, size, self._compute_progress(epoch_step))
-        state = state.replace_schedule(
-            probe_step=step, next_probe_step=step + self._compute_interval(step)
-        )
+        next_step = step + self._compute_interval(step)
+        state = state.replace_schedule(probe_step=step, next_probe_step=next_step)
         if not state.overfitting.held_out_scores.weight > 0:
             return state
         sample_count = len(self.validation or ()) or state.harm.measurements.count_samples()

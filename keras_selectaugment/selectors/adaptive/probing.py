@@ -108,17 +108,10 @@ class Probe:
             self.held_out, group[members], self.batch_size, encoded, self.generator
         )
         clean = ClassScores(*(field[members] for field in clean))
+        balance = estimates.compute_balancing_weights(state.overfitting, clean)
+        per_sample = operations, slots[members], strengths, clean, augmented, is_changed, balance
         measurements = estimates.add_measurements(
-            state.harm.measurements,
-            operations,
-            slots[members],
-            strengths,
-            clean,
-            augmented,
-            is_changed,
-            estimates.compute_balancing_weights(state.overfitting, clean),
-            confidence_above_chance,
-            self.generator,
+            state.harm.measurements, *per_sample, confidence_above_chance, self.generator
         )
         is_applicable = self.is_applicable.astype(float)
         harm = state.harm._replace(is_applicable=is_applicable, measurements=measurements)

@@ -31,9 +31,8 @@ type Interval = tuple[float, float]
 def summarize_estimate(harm: float, error: float) -> tuple[float | None, Interval | None]:
     """Return `harm` and its 90% interval, or two None if its standard `error` is too large."""
     harm, radius = float(harm), float(Z_90 * error)
-    return (
-        (harm, (harm - radius, harm + radius)) if radius < max(_MAX_RADIUS, harm) else (None, None)
-    )
+    is_informative = radius < max(_MAX_RADIUS, harm)
+    return (harm, (harm - radius, harm + radius)) if is_informative else (None, None)
 
 
 def _format_harm(harm: float | None, interval: Interval | None) -> str:
@@ -154,11 +153,9 @@ class Report:
             return "train longer. There is not enough evidence yet, so this is a mild fixed recipe."
         if self.lacks_validation:
             return "give `fit` validation data. Without it, training images are held out."
-        interval = ", 90% interval {:.2f} to {:.2f}"
-        measured = f"(overfitting {self.overfitting:.2f}"
-        measured += (
-            f"{interval.format(*self.overfitting_interval)})" if self.overfitting_interval else ")"
-        )
+        bounds = self.overfitting_interval
+        interval = ", 90% interval {:.2f} to {:.2f}".format(*bounds) if bounds else ""
+        measured = f"(overfitting {self.overfitting:.2f}{interval})"
         if self.held_out_error < 0.05:
             return f"test it on new images. It makes few validation errors {measured}."
         if self.overfitting < 0.2:
@@ -212,9 +209,8 @@ class Report:
         """
         from keras_selectaugment.selectors.adaptive.figure import plot_report  # needs Matplotlib
 
-        titles = [
-            each._replace(in_use=False).describe_effect() for each in self.operations.values()
-        ]
+        operations = self.operations.values()
+        titles = [each._replace(in_use=False).describe_effect() for each in operations]
         examples = self.render_examples(self, images)
         return plot_report(titles, self.history, self.epoch_count, examples)
 
@@ -234,9 +230,8 @@ def build_report(
 
     def build_operation(index: int, name: str) -> Operation:
         in_use, error = bool(settings.rate[index] > 0), state.harm.standard_error[index]
-        harm, interval = summarize_estimate(
-            *scales[index] * np.array([state.harm.value[index], error])
-        )
+        estimate = scales[index] * np.array([state.harm.value[index], error])
+        harm, interval = summarize_estimate(*estimate)
         if error >= UNMEASURED:
             harm = interval = None
         elif not (error or state.harm.measurements.serial[index].any()):  # a migrated estimate
@@ -250,10 +245,8 @@ def build_report(
             or not (rule.is_flip[index] or (harm and state.overfitting.value)),
             "harmful": True,
         }
-        worst_class, spared = (
-            int(state.harm.worst_class[index]),
-            settings.get_excluded_classes(index),
-        )
+        worst_class = int(state.harm.worst_class[index])
+        spared = settings.get_excluded_classes(index)
         return Operation(
             name=name,
             in_use=in_use,

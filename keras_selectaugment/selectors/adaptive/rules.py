@@ -43,10 +43,8 @@ class Rule(abc.ABC):
         return self.config.max_harm * float(growth * state.overfitting.value)
 
     def get_tested_strength(self, state: AdaptiveState) -> np.ndarray:
-        is_limited = self.is_continuous & ~self.is_always
-        return np.where(
-            is_limited, np.maximum(state.settings.strength, self.config.min_probe_strength), 1.0
-        )
+        strength = np.maximum(state.settings.strength, self.config.min_probe_strength)
+        return np.where(self.is_continuous & ~self.is_always, strength, 1.0)
 
     def compute_applied_rates(self, state: AdaptiveState) -> np.ndarray:
         """Return the fraction of the samples that each operation is really applied to."""
@@ -117,9 +115,8 @@ class TunedRule(Rule):
         self.stops_in_cooldown = self.is_continuous | self.is_mixing
         self.is_flip = ~(self.stops_in_cooldown | self.is_shift)  # and the user's extra layers
         # The warps are one family, and the other continuous operations a second.
-        self.families = np.where(
-            self.is_continuous, -1 - self.build_mask(WARPS), range(len(self.names))
-        )
+        continuous_families = -1 - self.build_mask(WARPS)
+        self.families = np.where(self.is_continuous, continuous_families, range(len(self.names)))
 
     def find_applicable(self, image_shape: tuple[int, ...]) -> np.ndarray:
         height, width, channels = image_shape
@@ -130,9 +127,8 @@ class TunedRule(Rule):
         """A sample keeps only its strongest few operations, so this simulates many samples."""
         trials, fractions = np.random.default_rng(0).random((2, 20_000, len(self.names)))
         is_capped = self.build_mask(sampling.TUNABLE)
-        magnitudes = (
-            (trials < state.settings.rate) * fractions * state.settings.strength * is_capped
-        )
+        is_sampled = trials < state.settings.rate
+        magnitudes = is_sampled * fractions * state.settings.strength * is_capped
         is_kept = magnitudes >= np.sort(magnitudes, axis=1)[:, -MAX_OPERATIONS_PER_SAMPLE, None]
         sampled_count = (magnitudes > 0).sum(axis=0)
         dropped_count = sampled_count - (is_kept & (magnitudes > 0)).sum(axis=0)
@@ -151,13 +147,13 @@ class TunedRule(Rule):
         # A few held-out images show neither overfitting nor harm, however often they are scored.
         continuous = np.minimum(continuous, sample_count / config.full_strength_samples)
         # Every sample gets the shift, so only a nearly harmless one may be strong.
-        retained = np.clip(1 - estimates.compute_shift_harm(state.harm, config), 0, 1)
+        prior = config.prior_shift_harm, config.shift_deviation**2
+        retained = np.clip(1 - estimates.compute_posterior_mean(state.harm, *prior), 0, 1)
         shift = min(config.shift_scale * overfitting, 1) * retained**2
         strength = np.select([self.is_continuous, self.is_shift], [continuous, shift], 1.0)
         strength = strength * (self._find_safe(state) | ~(self.is_flip | self.needs_evidence))
-        growth = (
-            state.overfitting.held_out_error * state.schedule.epoch_count / config.mixing_epochs
-        )
+        error, epoch_count = state.overfitting.held_out_error, state.schedule.epoch_count
+        growth = error * epoch_count / config.mixing_epochs
         mixed_fraction = overfitting * np.where(self.is_always, 1.0, growth)
         operation_count = config.operations_per_sample * overfitting
         return self._apply_settings(state, np.minimum(strength, 1), operation_count, mixed_fraction)
@@ -184,15 +180,11 @@ class TunedRule(Rule):
         strength = np.where(self.is_always | self.is_mixing, 1.0, strength) * is_usable
         # The few operations that have enough evidence do not make up for the others.
         continuous_count = max(np.sum(self.is_continuous & is_usable), 1)
-        rate = np.select(
-            [self.is_continuous, self.is_flip, self.is_mixing],
-            [
-                min(operation_count / continuous_count, 1),
-                np.where(self.is_always, 0.5, self.config.flip_rate),
-                np.minimum(mixed_fraction, 1) / self.is_mixing.sum(),
-            ],
-            1.0,
-        )
+        continuous = min(operation_count / continuous_count, 1)
+        flip = np.where(self.is_always, 0.5, self.config.flip_rate)
+        mixing = np.minimum(mixed_fraction, 1) / self.is_mixing.sum()
+        kinds = [self.is_continuous, self.is_flip, self.is_mixing]
+        rate = np.select(kinds, [continuous, flip, mixing], 1.0)
         # If one class alone were never shifted, every unshifted image would look like that class.
         is_unconditional = (self.is_always | self.is_shift)[:, None]
         excluded_classes = np.where(is_unconditional, -1, state.settings.excluded_classes)
@@ -202,11 +194,8 @@ class TunedRule(Rule):
         settings = sampling.Settings(strength, rate, None)
         magnitudes = sampling.sample_magnitudes(settings, is_excluded, self.names, seed)
         is_applied = magnitudes > 0
-        return Choice(
-            selected=ops.any(is_applied, axis=1),
-            operation=magnitudes,
-            logged=ops.any(ops.logical_and(is_applied, ~self.is_shift), axis=1),
-        )
+        logged = ops.any(ops.logical_and(is_applied, ~self.is_shift), axis=1)
+        return Choice(selected=ops.any(is_applied, axis=1), operation=magnitudes, logged=logged)
 
     def encode_operations(self, indices: np.ndarray, strengths: np.ndarray) -> np.ndarray:
         return (np.eye(len(self.names))[indices] * strengths[:, None]).astype("float32")

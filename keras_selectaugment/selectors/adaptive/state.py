@@ -10,11 +10,8 @@ from typing import Any, NamedTuple, Self, get_type_hints
 import numpy as np
 
 from keras_selectaugment.augment.tuned.sampling import CLASS_BUCKETS
-from keras_selectaugment.selectors.adaptive.config import (
-    HISTORY_LENGTH,
-    MAX_EXCLUDED_CLASSES,
-    SLOT_COUNT,
-)
+from keras_selectaugment.selectors.adaptive import config
+from keras_selectaugment.selectors.adaptive.config import HISTORY_LENGTH, MAX_EXCLUDED_CLASSES
 
 UNMEASURED = 1e3  # the standard error of a harm that has not been measured
 
@@ -152,7 +149,7 @@ class AdaptiveState(NamedTuple):
     @classmethod
     def build_empty(cls, operation_count: int) -> Self:
         zeros, counts = np.zeros(operation_count), np.zeros(CLASS_BUCKETS)
-        table = np.zeros((len(Measurements._fields), operation_count, SLOT_COUNT))
+        table = np.zeros((len(Measurements._fields), operation_count, config.SLOT_COUNT))
         return cls(
             Settings(zeros, zeros, np.full((operation_count, MAX_EXCLUDED_CLASSES), -1.0)),
             Overfitting(0, 0, ScoreSums(), ScoreSums(), ScoreSums(), ClassCounts(counts, counts)),

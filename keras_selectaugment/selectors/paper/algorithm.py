@@ -39,11 +39,9 @@ class Parent(Component):
         buckets = observation.classes[:, 0] % CLASS_BUCKETS
         counts = ops.segment_sum(ops.ones_like(observation.valid_mask), buckets, CLASS_BUCKETS)
         frequencies = ops.top_k(counts, _TOP_CLASSES)[0] / ops.sum(counts)
-        response = [
-            statistic(values)
-            for values in (observation.clean.probability, observation.clean.margin)
-            for statistic in (ops.mean, ops.std, ops.min, ops.max)
-        ]
+        scores = observation.clean.probability, observation.clean.margin
+        statistics = ops.mean, ops.std, ops.min, ops.max
+        response = [statistic(values) for values in scores for statistic in statistics]
         mean_loss = observation.state["parent/mean_loss"][0]
         status = [observation.progress.completed_fraction, ops.log1p(mean_loss)]
         return ops.concatenate([frequencies, ops.stack(status + response)])[None]

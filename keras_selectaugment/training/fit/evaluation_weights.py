@@ -36,25 +36,21 @@ def is_worse(scores: np.ndarray, reference: np.ndarray, weights: np.ndarray) -> 
 def _may_set_weights(callback: keras.callbacks.Callback) -> bool:
     """Return whether `callback` runs code other than Keras's between two steps."""
     modules = (getattr(getattr(callback, hook), "__module__", None) for hook in _BATCH_HOOKS)
-    return not all(
-        (module or "").startswith(("keras.", "keras_selectaugment.")) for module in modules
-    )
+    known_prefixes = "keras.", "keras_selectaugment."
+    return not all((module or "").startswith(known_prefixes) for module in modules)
 
 
 class EvaluationWeights:
     """Exists for one `fit`. Without `validation`, the test uses each epoch's first samples."""
 
     def __init__(
-        self,
-        average: WeightAverage,
-        optimizer: keras.Optimizer,
-        validation: Samples | None,
-        user_callbacks: Sequence[keras.callbacks.Callback],
+        self, model: keras.Model, validation: Samples | None, user_callbacks: Sequence
     ) -> None:
-        self.average, self.validation, self.is_training = average, validation, False
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        self.average: WeightAverage = model.selection.average
+        self.validation, self.is_training = validation, False
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         self.has_ema = getattr(optimizer, "use_ema", False)
-        average.ema_momentum = optimizer.ema_momentum if self.has_ema else None
+        self.average.ema_momentum = optimizer.ema_momentum if self.has_ema else None
         self.swaps_ema = any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in user_callbacks)
         self.watches_steps = any(map(_may_set_weights, user_callbacks))
 
@@ -131,6 +127,5 @@ class EvaluationWeights:
             score, last_score = (np.average(each.is_correct, weights=weight) for each in pair)
             self.average.gain = AveragingGain(float(score), float(last_score), len(indices))
         counters = self.average.counters
-        self.average.counters = counters._replace(
-            tested_age=counters.age, uses_average=int(broadcast_from_first_process(not is_rejected))
-        )
+        is_accepted = int(broadcast_from_first_process(not is_rejected))
+        self.average.counters = counters._replace(tested_age=counters.age, uses_average=is_accepted)

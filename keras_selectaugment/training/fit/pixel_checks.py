@@ -8,12 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.augment.adapters.chains import (
-    Chain,
-    Stage,
-    describe_layer,
-    is_user_defined,
-)
+from keras_selectaugment.augment.adapters.chains import Chain, Stage, describe_layer
 from keras_selectaugment.augment.adapters.pool import LayerAdapter
 from keras_selectaugment.augment.base import Augmentation
 from keras_selectaugment.augment.pixel_range import UINT8_RANGE, ValueRange
@@ -64,7 +59,7 @@ def check_scale_is_kept(
     by_stage = {
         adapter.stage: adapter
         for adapter in adapters  # Keras's random layers, which hold seeds, are known to keep it
-        if is_user_defined(adapter.stage.layer) or not adapter.stage.layer.variables
+        if adapter.runs_user_code or not adapter.stage.layer.variables
     }
     for chain in chains:
         for index, stage in enumerate(chain.stages):

@@ -123,14 +123,10 @@ class FitSession(keras.callbacks.Callback):
     def _build_monitors(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> None:
         classifier, selector = self.wrapper.classifier, self.wrapper.selector
         if self.run.average:
-            self.weights = EvaluationWeights(
-                self.run.average, self.wrapper.optimizer, self.validation_samples, user_callbacks
-            )
+            self.weights = EvaluationWeights(self.wrapper, self.validation_samples, user_callbacks)
         if isinstance(selector, Adaptive):
-            trainable_count, count = (
-                sum(math.prod(weight.shape) for weight in weights)
-                for weights in (classifier.trainable_weights, classifier.weights)
-            )
+            trainable_count = sum(math.prod(w.shape) for w in classifier.trainable_weights)
+            count = sum(math.prod(weight.shape) for weight in classifier.weights)
             self.plateaus = PlateauReferences(user_callbacks)
             self.has_random_layers = bool(find_random_layers(classifier))
             may_stop = any(isinstance(c, keras.callbacks.EarlyStopping) for c in user_callbacks)
@@ -157,13 +153,9 @@ class FitSession(keras.callbacks.Callback):
         return self.inspected_loss != (self.wrapper.loss,)
 
     def inspect(self, batches: Iterable[tuple]) -> None:
+        model, validation_batches = self.wrapper, self.validation_batches
         self.inspection = inspect_batches(
-            self.wrapper,
-            self.cache,
-            batches,
-            self.announce,
-            self.validation_batches,
-            self.holds_out,
+            model, self.cache, batches, self.announce, validation_batches, self.holds_out
         )
         self.inspected_loss, self.validation_batches = (self.wrapper.loss,), ()
         if description := describe_inference(self.step.task, self.cache.arguments.task):
