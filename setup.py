@@ -22,7 +22,7 @@ TEST = ["hypothesis", "ipykernel", "keras-tuner", "nbclient", "nbformat", "pytes
 
 setup(
     name="keras-selectaugment",
-    version="0.1.0",
+    version="0.2.0",
     description="SelectAugment for Keras 3: image augmentation that tunes itself during fit",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

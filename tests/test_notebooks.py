@@ -45,7 +45,7 @@ def test_the_notebook_is_stored_clean_and_installs_from_the_one_setting(path):
 @pytest.mark.parametrize("colab", [True, False])
 def test_without_a_source_the_first_cell_asks_for_a_wheel(colab, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    wheel, commands = "my wheels/keras_selectaugment-0.1.0-py3-none-any.whl", []
+    wheel, commands = "my wheels/keras_selectaugment-0.2.0-py3-none-any.whl", []
     uploads = SimpleNamespace(files=SimpleNamespace(upload=lambda: {wheel: b""}))
     monkeypatch.setitem(sys.modules, "google.colab", uploads if colab else None)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)

@@ -82,6 +82,7 @@ def search(
             **layout,
         )
         dataset = load_study_data(find_study(out.expanduser(), storage, name), load_source)
+    dataset.check_is_classification("search")
     print_lines(*dataset.notes, describe_device())
     x, y = dataset.train.arrays()
     padding = min(x.shape[1:3]) // 8 if padding is None else padding

@@ -149,3 +149,13 @@ def test_files_edited_by_the_user_are_preserved(tmp_path, contents):
     assert (tmp_path / "rewards.png").read_text() == "User data."
     with Image.open(tmp_path / "rewards-2.png") as image:
         assert image.format == "PNG"
+
+
+def test_regression_data_is_refused(tmp_path, capsys):
+    names = [path.name for path in write_images(tmp_path / "data", X, ".png").rglob("*.png")]
+    for path in list((tmp_path / "data").rglob("*.png")):
+        path.rename(tmp_path / "data" / path.name)
+    lines = (f"{name},{index * 0.37:.2f}" for index, name in enumerate(names))
+    (tmp_path / "data/labels.csv").write_text("\n".join(["file,mass", *lines]))
+    code, output = run_command(capsys, "--data", tmp_path / "data", "--out", tmp_path / "out")
+    assert code == 1 and "needs one class for each image" in output

@@ -1,4 +1,5 @@
-"""Runs that earlier commits wrote: format 1 by 6fd6e55, 2 by 80eef67, 3 by 50217ff, 4 by 4faf522.
+"""Runs that earlier commits wrote: format 1 by 6fd6e55, 2 by 80eef67, 3 by 50217ff, 4 by 4faf522,
+and 5 by 3b9dfac.
 
 Each archive has the run `finished`, and the first two have the interrupted run `cut`. The expected
 predictions are those of 80eef67, and from format 3 on those of the run's own commit.
@@ -29,7 +30,7 @@ OPTIONS = {
     1: {"data": "scans", "network": "wrn-10-1", "epochs": 4, "batch_size": 16, "intervals": 20},
     2: {"data": "photos", "network": "wrn-10-1", "epochs": 4, "batch_size": 8, "image_size": 8},
 }
-OPTIONS[3] = OPTIONS[4] = OPTIONS[2]
+OPTIONS[3] = OPTIONS[4] = OPTIONS[5] = OPTIONS[2]
 
 
 def save_scans(root):
@@ -56,7 +57,7 @@ def extract_runs(tmp_path, monkeypatch):
     return extract
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_finished_run_predicts_and_evaluates_as_it_did(version, extract_runs):
     data = extract_runs(version)["data"]
     expected, files = json.loads(Path("expected.json").read_text()), read_files(Path("finished"))
