@@ -21,11 +21,11 @@ _EXPECTED_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
 
 app = typer.Typer(
     help="Train image classifiers that choose their own augmentation.\n\n"
-    "Start with `selectaugment demo`, then `selectaugment train --data photos --out run`.",
+    "\b\nStart with:\n  selectaugment demo\n  selectaugment train --data photos --out run",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
@@ -41,7 +41,8 @@ for command in (
     search,
     recipes,
 ):
-    app.command()(command)
+    # Without `short_help`, the list of commands truncates each summary.
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
 
 def main(args: Sequence[str] | None = None) -> None:

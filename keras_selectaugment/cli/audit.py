@@ -25,7 +25,9 @@ def audit(
 ) -> None:
     """List duplicates, near-duplicates and suspected wrong labels in OUT/audit.csv and a page.
 
-    Your data is not changed: `selectaugment audit --data photos --out audit`
+    \b
+    Your data is not changed:
+      selectaugment audit --data photos --out audit
     """
     check_outside(data, out)
     with console.status("Reading the images"):

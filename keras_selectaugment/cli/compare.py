@@ -12,12 +12,10 @@ from keras_selectaugment.runs.device import describe_device
 
 
 def _build_option(help_text: str, default: str = "") -> Any:
-    return typer.Option(
-        default, help=help_text, metavar="A,B,...", rich_help_panel="What to compare"
-    )
+    return typer.Option(default, help=help_text, metavar="A,B,...")
 
 
-_TABLES_HELP = "; ".join(f"**{name}**: {table.title}" for name, table in TABLES.items())
+_TABLES_HELP = "; ".join(f"{name}: {table.title}" for name, table in TABLES.items())
 
 
 @add_settings_options(exclude=("augmentation", "selector", "seed", "sub_policies", "randomize"))
@@ -45,11 +43,13 @@ def compare(
     With one of the paper's recipes, the published value stands beside each of yours. The network
     is small-cnn, from scratch, unless you choose another.
 
-    Is selection worth it on my data? `selectaugment compare --data photos --augmentations
-    auto --selectors none,all,adaptive --out tables`
-
-    A column of Tables 1 and 4: `selectaugment compare --recipe cifar10-wrn-28-10 --tables
-    selectors,ablation --out tables`
+    \b
+    Is selection worth it on my data?
+      selectaugment compare --data photos --augmentations auto \\
+        --selectors none,all,adaptive --out tables
+    A column of Tables 1 and 4:
+      selectaugment compare --recipe cifar10-wrn-28-10 \\
+        --tables selectors,ablation --out tables
     """
     grid = Grid(
         selectors=parse_list(selectors),

@@ -38,7 +38,9 @@ def evaluate(
 ) -> None:
     """Report a run's accuracy on other labelled data. Classes are matched by name.
 
-    Of data with splits, the test split is scored: `selectaugment evaluate run --data new-photos`
+    \b
+    Of data with splits, the test split is scored:
+      selectaugment evaluate run --data new-photos
     """
     with console.status("Scoring"):
         report, path = evaluate_run(Run(run), data, out, **layout)

@@ -28,7 +28,7 @@ def predict(
 
     An unreadable file is named, and the others are still classified.
 
-    `selectaugment predict run new-photos --out classes.csv`
+    selectaugment predict run new-photos --out classes.csv
     """
     if out:
         outputs.check_path_available(out := out.expanduser())
@@ -77,7 +77,7 @@ def export(
 
     The result is run in that runtime, and kept only if it agrees with the Keras model.
 
-    `selectaugment export run --format onnx --out model.onnx`
+    selectaugment export run --format onnx --out model.onnx
     """
     with console.status("Exporting"):
         result = runs.export(run, out, format, quantize, data)

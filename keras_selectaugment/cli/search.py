@@ -14,43 +14,35 @@ from keras_selectaugment.runs.device import describe_device
 from keras_selectaugment.runs.settings import LAYOUT_OPTIONS
 
 
-def _build_option(panel: str, default: Any, help_text: str) -> Any:
-    return typer.Option(default, help=help_text, rich_help_panel=panel)
-
-
 @add_settings_options(*LAYOUT_OPTIONS)
 def search(
     context: typer.Context,
     data: DataSource,
     out: Out,
-    trials: int = _build_option("Search", 60, "Total number of policies to evaluate."),
-    sampler: str = _build_option("Search", "ppo", "ppo (the published one), tpe or random."),
-    reward: str = _build_option(
-        "Search", "scratch", "scratch trains a child for each policy; fast fine-tunes one."
+    trials: int = typer.Option(60, help="Total number of policies to evaluate."),
+    sampler: str = typer.Option("ppo", help="ppo (the published one), tpe or random."),
+    reward: str = typer.Option(
+        "scratch", help="scratch trains a child for each policy; fast fine-tunes one."
     ),
-    prune: bool = _build_option("Search", False, "Stop trials that are below the median halfway."),
-    seed: int = _build_option("Search", 0, "Seed of the split, the child and the proposals."),
-    image_size: int | None = _build_option(
-        "Data", None, "Resize images to squares with this side length."
+    prune: bool = typer.Option(False, help="Stop trials that are below the median halfway."),
+    seed: int = typer.Option(0, help="Seed of the split, the child and the proposals."),
+    image_size: int | None = typer.Option(
+        None, help="Resize images to squares with this side length."
     ),
-    resize: str = _build_option("Data", "squash", HELP["Data"]["resize"]),
-    train_size: int = _build_option(
-        "Data", 4000, "Maximum number of images that the child trains on."
+    resize: str = typer.Option("squash", help=HELP["resize"]),
+    train_size: int = typer.Option(4000, help="Maximum number of images that the child trains on."),
+    validation_size: int = typer.Option(
+        2000, help="Maximum number of images held out to evaluate it."
     ),
-    validation_size: int = _build_option(
-        "Data", 2000, "Maximum number of images held out to evaluate it."
+    child: str = typer.Option("small_cnn", help="small_cnn or wrn-40-2."),
+    epochs: int = typer.Option(60, help="Epochs of a training from scratch."),
+    batch_size: int = typer.Option(64, help=HELP["batch_size"]),
+    flip: bool = typer.Option(False, help="Flip half of the images horizontally."),
+    padding: int | None = typer.Option(
+        None, help="Maximum shift in pixels; by default an eighth of the side."
     ),
-    child: str = _build_option("Child", "small_cnn", "small_cnn or wrn-40-2."),
-    epochs: int = _build_option("Child", 60, "Epochs of a training from scratch."),
-    batch_size: int = _build_option("Child", 64, HELP["Training"]["batch_size"]),
-    flip: bool = _build_option("Child", False, "Flip half of the images horizontally."),
-    padding: int | None = _build_option(
-        "Child", None, "Maximum shift in pixels; by default an eighth of the side."
-    ),
-    storage: str | None = _build_option(
-        "Workers", None, "A database URL to use instead of OUT/study.db."
-    ),
-    name: str = _build_option("Workers", "autoaugment", "The study's name in the database."),
+    storage: str | None = typer.Option(None, help="A database URL to use instead of OUT/study.db."),
+    name: str = typer.Option("autoaugment", help="The study's name in the database."),
     **layout: Any,
 ) -> None:
     """Search for an AutoAugment policy on your images, and write it to OUT/policy.json.
@@ -58,9 +50,10 @@ def search(
     Run the same command again to resume, with a larger --trials to extend the search, or
     concurrently to add a worker. The test images are not used.
 
-    `selectaugment search --data photos --trials 60 --out found`
-
-    `selectaugment train --data photos --autoaugment-policy found/policy.json --out run`
+    \b
+    selectaugment search --data photos --trials 60 --out found
+    selectaugment train --data photos --out run \\
+      --autoaugment-policy found/policy.json
     """
     import optuna
 

@@ -29,14 +29,14 @@ def train(
     Run the same command again to resume, or with more --epochs to continue. A directory that holds
     another run is never written to.
 
-    From DINOv2-small, which is downloaded once: `selectaugment train --data photos --out
-    run`
-
-    From scratch, with no download: `selectaugment train --data photos --network small-cnn --out
-    run`
-
-    A cell of the paper: `selectaugment train --recipe cifar10-wrn-28-10 --augmentation mixup
-    --selector paper --out run`
+    \b
+    From DINOv2-small, which is downloaded once:
+      selectaugment train --data photos --out run
+    From scratch, with no download:
+      selectaugment train --data photos --network small-cnn --out run
+    A cell of the paper:
+      selectaugment train --recipe cifar10-wrn-28-10 --augmentation mixup \\
+        --selector paper --out run
     """
     with show_progress() as progress_bar:
         runs.train(

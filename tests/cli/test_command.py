@@ -3,6 +3,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,10 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import toy
+import typer
 from PIL import Image
 
-from keras_selectaugment.cli import main
+from keras_selectaugment.cli import app, main
 from keras_selectaugment.cli.options import HELP
 from keras_selectaugment.runs import Predictor, Run
 from keras_selectaugment.runs.settings import Settings
@@ -48,11 +50,22 @@ def test_help_describes_each_command(name, capsys):
     assert f"selectaugment {name}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])
+def test_help_fits_80_columns_without_truncating_option_names(name, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert run_command(*name.split(), "--help") == 0
+    output, group = capsys.readouterr().out, typer.main.get_command(app)
+    assert max(map(len, output.splitlines())) <= 80
+    assert not re.search(r"…|\*\*|\w\.\.\.$|--[\w-]+-$", output, re.MULTILINE)
+    for parameter in group.commands.get(name, group).params:
+        option_names = {*parameter.opts, *parameter.secondary_opts} - {parameter.name}
+        assert option_names <= set(output.split())
+
+
 def test_every_setting_has_an_option_and_every_recipe_is_listed(capsys):
     internal = {"milestones", "keep_groups", "resolution", "autoaugment_ranges", "inferred"}
     internal |= {"feature_blocks"}
-    options = {name for texts in HELP.values() for name in texts}
-    assert options == {field.name for field in fields(Settings)} - internal
+    assert set(HELP) == {field.name for field in fields(Settings)} - internal
     assert run_command("recipes") == 0
     assert "reduced-svhn" in capsys.readouterr().out
     assert run_command("recipes", "reduced-svhn") == 0
