@@ -3,21 +3,20 @@
 import logging
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
 from keras_selectaugment.cli.audit import audit
-from keras_selectaugment.cli.compare import compare
-from keras_selectaugment.cli.demo import demo
-from keras_selectaugment.cli.evaluate import evaluate
-from keras_selectaugment.cli.figures import figures, preview
+from keras_selectaugment.cli.experiments import compare, demo, figures
+from keras_selectaugment.cli.inference import evaluate, export, predict
 from keras_selectaugment.cli.output import print_lines
-from keras_selectaugment.cli.predict import export, predict
 from keras_selectaugment.cli.search import search
-from keras_selectaugment.cli.train import recipes, train
+from keras_selectaugment.cli.train import preview, recipes, train
 
 _EXPECTED_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
+_COMMANDS: list[Callable[..., None]] = [demo, train, audit, evaluate, predict, export]
+_COMMANDS += [preview, compare, figures, search, recipes]
 
 app = typer.Typer(
     help="Train image classifiers that choose their own augmentation.\n\n"
@@ -28,19 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    demo,
-    train,
-    audit,
-    evaluate,
-    predict,
-    export,
-    preview,
-    compare,
-    figures,
-    search,
-    recipes,
-):
+for command in _COMMANDS:
     # Without `short_help`, the list of commands truncates each summary.
     app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
 

@@ -12,6 +12,10 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from keras_selectaugment.analysis.report_page import RunReport
+
+MAX_LISTED_CLASSES = 20
+
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 _error_console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
@@ -22,12 +26,10 @@ def _escape_control_characters(text: str) -> str:
 
 
 def print_lines(*lines: object, is_error: bool = False) -> None:
-    """Print each of `lines` to stdout, or to stderr if `is_error`."""
     target = _error_console if is_error else console
     for line in lines:
-        target.print(
-            _escape_control_characters(os.fsencode(str(line)).decode(errors="backslashreplace"))
-        )
+        text = os.fsencode(str(line)).decode(errors="backslashreplace")
+        target.print(_escape_control_characters(text))
 
 
 def print_table(rows: Sequence[Sequence[str]], title: str | None = None) -> None:
@@ -38,6 +40,18 @@ def print_table(rows: Sequence[Sequence[str]], title: str | None = None) -> None
     for row in rows[1:]:
         table.add_row(*map(_escape_control_characters, row))
     console.print(table, soft_wrap=False)
+
+
+def print_report(report: RunReport) -> None:
+    """Print the report's tables. The summary follows them."""
+    print_lines("", report.augmentation, *filter(None, [report.selector_report]), "")
+    for title, table in report.scores.tabulate(report.class_names, MAX_LISTED_CLASSES).items():
+        print_table(table, title)
+    if 0 < report.confusion_size <= 10:
+        is_too_wide = sum(max(len(name), 3) + 3 for name in report.tabulate_confusion()[0][1:]) > 55
+        print_table(report.tabulate_confusion(use_indices=is_too_wide), "Confusion matrix")
+    if rows := [mistake[:3] for mistake in report.mistakes[:5]]:
+        print_table([("File", "Label", "Predicted"), *rows], "The worst mistakes")
 
 
 def build_progress() -> Progress:

@@ -93,7 +93,6 @@ def search(
 
         policy, study = search_policy(x, y, out, trials, settings, storage, name, print_progress)
     trial_numbers = ", ".join(str(trial.number) for trial in get_best_trials(study))
+    policy_summary = f"{len(policy)} sub-policies; trials {trial_numbers}"
     console.print(f"Figures of the rewards and the operations: {out}")
-    console.print(
-        f"Policy: {out / 'policy.json'} ({len(policy)} sub-policies; trials {trial_numbers})"
-    )
+    console.print(f"Policy: {out / 'policy.json'} ({policy_summary})")

@@ -1,15 +1,23 @@
-"""`selectaugment train` and `selectaugment recipes`."""
+"""The commands that take one run's settings: `train`, `preview` and `recipes`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from keras_selectaugment import runs
-from keras_selectaugment.cli.evaluate import print_report
-from keras_selectaugment.cli.options import Out, Recipe, add_settings_options
-from keras_selectaugment.cli.output import print_lines, print_table, show_progress
+from keras_selectaugment.cli.options import AUGMENTATION_HELP, Out, Recipe, add_settings_options
+from keras_selectaugment.cli.output import (
+    print_lines,
+    print_report,
+    print_table,
+    show_progress,
+)
+from keras_selectaugment.runs import Run
+from keras_selectaugment.runs.figures import save_preview
 from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
+from keras_selectaugment.runs.settings import LAYOUT_OPTIONS
 
 
 @add_settings_options()
@@ -49,6 +57,30 @@ def train(
             on_report=print_report,
             **options,
         )
+
+
+@add_settings_options(
+    *("data", *LAYOUT_OPTIONS, "image_size", "resize"),
+    *(*AUGMENTATION_HELP, "selector", "policy", "seed"),
+)
+def preview(
+    out: Annotated[Path, typer.Option(help="The image to write.")] = Path("preview.png"),
+    run: Annotated[
+        Path | None, typer.Option(help="Show what was chosen while this run of `train` trained.")
+    ] = None,
+    recipe: Recipe = None,
+    **options: Any,
+) -> None:
+    """Draw images before and after augmentation, with the chosen ones marked.
+
+    \b
+    Before training, to see whether an augmentation keeps your images' meaning;
+    a random half is chosen unless you give --selector:
+      selectaugment preview --data photos --augmentation cutmix
+    After it, to see the selector's own choice:
+      selectaugment preview --run run
+    """
+    print_lines(f"Figure: {save_preview(out, Run(run) if run else None, recipe, **options)}")
 
 
 def recipes(

@@ -1,4 +1,4 @@
-"""`selectaugment predict` and `selectaugment export`."""
+"""The commands that use a finished run's model: `evaluate`, `predict` and `export`."""
 
 import sys
 from collections.abc import Iterator
@@ -8,11 +8,35 @@ from typing import Annotated, Any
 import typer
 
 from keras_selectaugment import runs
-from keras_selectaugment.cli.options import RunPath
-from keras_selectaugment.cli.output import console, print_lines
+from keras_selectaugment.cli.options import DataSource, RunPath, add_settings_options
+from keras_selectaugment.cli.output import console, print_lines, print_report
 from keras_selectaugment.data import outputs
 from keras_selectaugment.data.sources import format_truncated_list
+from keras_selectaugment.runs.evaluation import evaluate_run
 from keras_selectaugment.runs.prediction import Prediction, write_predictions
+from keras_selectaugment.runs.settings import LAYOUT_OPTIONS
+
+
+@add_settings_options(*{*LAYOUT_OPTIONS} - {"task"})
+def evaluate(
+    run: RunPath,
+    data: DataSource,
+    out: Annotated[
+        Path | None, typer.Option(help="The page to write; by default RUN/report-DATA.html.")
+    ] = None,
+    **layout: Any,
+) -> None:
+    """Report a run's accuracy on other labelled data. Classes are matched by name.
+
+    \b
+    Of data with splits, the test split is scored:
+      selectaugment evaluate run --data new-photos
+    """
+    with console.status("Scoring"):
+        report, path = evaluate_run(runs.Run(run), data, out, **layout)
+    print_lines(*report.data_description)
+    print_report(report)
+    print_lines(*report.summary, f"Report: {path}")
 
 
 def predict(

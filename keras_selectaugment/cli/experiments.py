@@ -1,14 +1,37 @@
-"""`selectaugment compare`."""
+"""The commands that compare several runs: `demo`, `compare` and `figures`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from keras_selectaugment.cli.options import Out, Recipe, add_settings_options, parse_list
-from keras_selectaugment.cli.output import print_lines, print_table, show_progress
+from keras_selectaugment.cli.output import console, print_lines, print_table, show_progress
+from keras_selectaugment.data import outputs
 from keras_selectaugment.experiments import comparison
+from keras_selectaugment.experiments.demo import run_demo
+from keras_selectaugment.experiments.figures import plot_paper_figures
 from keras_selectaugment.experiments.tables import TABLES, Grid
+from keras_selectaugment.runs import Run
 from keras_selectaugment.runs.device import describe_device
+from keras_selectaugment.runs.figures import save_figures
+
+
+def demo(
+    out: Out = Path("selectaugment-demo"),
+    epochs: Annotated[int, typer.Option(help="Epochs of each of the three runs.")] = 40,
+    seed: Annotated[int, typer.Option(help="Seed of the weights and the augmentation.")] = 0,
+) -> None:
+    """See it work in a minute or two, with no download.
+
+    Trains on handwritten digits three times: with AutoAugment on all images, with no more than a
+    shift, and with the default, auto. Prints the accuracies and what auto chose, writes its report,
+    and exports a SavedModel.
+    """
+    print_lines(describe_device())
+    with show_progress() as progress_bar:
+        table = run_demo(out.expanduser(), epochs, seed, [progress_bar], print_lines)
+    print_table(table)
 
 
 def _build_option(help_text: str, default: str = "") -> Any:
@@ -68,3 +91,20 @@ def compare(
     for result in results:
         print_table(result.text_rows, result.title)
         print_lines(result.caption, f"Written to {' and '.join(map(str, result.paths))}.\n")
+
+
+def figures(
+    runs: Annotated[list[Path], typer.Argument(help="Finished runs on the same data.")],
+    out: Out,
+    data: Annotated[str | None, typer.Option(help="Where the data is, if it has moved.")] = None,
+) -> None:
+    """Draw the paper's figures for finished runs, side by side.
+
+    They are the ratio over training, Grad-CAM, t-SNE, the selection rate by class, and the
+    distances to the class centroids.
+
+    selectaugment figures run-all run-adaptive --out figures
+    """
+    outputs.check_outside(data or Run(runs[0]).settings.data, out)
+    with console.status("Drawing"):
+        print_lines(*save_figures(plot_paper_figures([Run(path) for path in runs], data), out))
