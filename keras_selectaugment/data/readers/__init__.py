@@ -12,16 +12,15 @@ from keras_selectaugment.data.sources import (
     format_truncated_list,
 )
 
+_FILE_SUFFIXES = (".npz", ".parquet")
+
 
 def _call_reader(
     source: str, layout: DirectoryLayout, decode_config: DecodeConfig | None
 ) -> Source:
     # pandas, pyarrow and tensorflow-datasets are slow to import, so their readers load on demand.
     path = Path(source).expanduser()
-    is_tfds_name = re.fullmatch(r"\w[\w/:.*=,-]*", source) and path.suffix not in (
-        ".npz",
-        ".parquet",
-    )
+    is_tfds_name = re.fullmatch(r"\w[\w/:.*=,-]*", source) and path.suffix not in _FILE_SUFFIXES
     if not path.exists() and not is_tfds_name:
         raise FileNotFoundError(f"There is no file or directory {path}.")
     if path.suffix == ".parquet" or (path.is_dir() and not (path / "features.json").exists()):
@@ -45,10 +44,8 @@ def read_source(
     contents = _call_reader(source, layout, decode_config)
     listing = contents.listing
     is_labelled = listing.labels != UNLABELLED
-    for split_name in dict.fromkeys(listing.split_names[~is_labelled]):
-        names = listing.names[~is_labelled & (listing.split_names == split_name)]
-        contents.notes.append(
-            f"Left out, since they have no label: {format_truncated_list(names)}."
-        )
+    for split in dict.fromkeys(listing.split_names[~is_labelled]):
+        names = format_truncated_list(listing.names[~is_labelled & (listing.split_names == split)])
+        contents.notes.append(f"Left out, since they have no label: {names}.")
     contents.listing = listing.take(is_labelled)
     return contents

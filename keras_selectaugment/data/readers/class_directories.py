@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from keras_selectaugment.data.readers.classes import UNLABELLED_NAME
+from keras_selectaugment.data.readers.image_index import ImageIndex
 from keras_selectaugment.data.readers.split_names import describe_pooled_splits, parse_split_name
 from keras_selectaugment.data.sources import (
     DirectoryLayout,
@@ -32,6 +33,11 @@ _METADATA_SUFFIX = re.compile(
 
 def _get_name(directory: Path) -> str:
     return normalize_name(directory.name)
+
+
+def _list_ancestors(directory: Path, root: Path) -> tuple[Path, ...]:
+    parts = directory.relative_to(root).parts
+    return tuple(itertools.accumulate(parts, Path.joinpath, initial=root))[1:]
 
 
 def _strip_common_ancestors(ancestors: Ancestors) -> Ancestors:
@@ -95,13 +101,7 @@ def _divide_by_split(
     root: Path, directories: set[Path], class_level: int | None, notes: list[str]
 ) -> dict[str, Ancestors]:
     """Return each split's `directories`, with ancestors that start at the class directory."""
-    ancestors = _strip_common_ancestors(
-        {
-            directory: tuple(itertools.accumulate(parts, Path.joinpath, initial=root))[1:]
-            for directory in directories
-            for parts in [directory.relative_to(root).parts]
-        }
-    )
+    ancestors = _strip_common_ancestors({d: _list_ancestors(d, root) for d in directories})
     level, splits = 0, _find_splits_by_name(ancestors, 0)
     if not splits and (splits := _find_splits_by_name(ancestors, 1)):
         level = 1
@@ -164,13 +164,10 @@ def _check_empty_classes(
 
 
 def read_class_directories(
-    root: Path,
-    images: list[Path],
-    other_files: list[Path],
-    layout: DirectoryLayout,
-    notes: list[str],
+    index: ImageIndex, other_files: list[Path], layout: DirectoryLayout, notes: list[str]
 ) -> list[Sample]:
-    """Return a sample for each of the `images` that is in a class directory."""
+    """Return a sample for each image that is in a class directory."""
+    root, images = index.root, index.images
     directories = {image.parent for image in images}
     samples, class_parents = {}, set()
     for split, ancestors in _divide_by_split(root, directories, layout.class_level, notes).items():

@@ -54,16 +54,11 @@ class ImageIndex:
     """
 
     def __init__(self, root: Path, images: list[Path], is_legacy: bool = False) -> None:
-        self.root = root
-        self.is_legacy = is_legacy
-        self.images = images
+        self.root, self.images, self.is_legacy = root, images, is_legacy
         parents = {image.parent for image in images}
-        self._directory_names = {
-            normalize_name(name).casefold()
-            for path in parents
-            for name in path.relative_to(root).parts
-        }
-        self._splits = {parent: self.infer_directory_split(parent) for parent in parents}
+        names = {name for parent in parents for name in parent.relative_to(root).parts}
+        self._directory_names = {normalize_name(name).casefold() for name in names}
+        self._splits = {parent: self._infer_directory_split(parent) for parent in parents}
 
     @cached_property
     def _indices(self) -> list[dict[str, list[Path]]]:
@@ -107,16 +102,19 @@ class ImageIndex:
         images = self._upload_names.get(parts[-1], []) if _UPLOAD_PREFIX.search(cell) else []
         return [image for image in images if not parents or image.parent in parents], False
 
-    def infer_directory_split(self, directory: Path) -> str | None:
+    def _infer_directory_split(self, directory: Path) -> str | None:
         """Return the split that the innermost split directory of `directory` names, or None."""
-        parts = (
-            directory.relative_to(self.root).parts if directory.is_relative_to(self.root) else ()
-        )
+        if not directory.is_relative_to(self.root):
+            return None
+        parts = directory.relative_to(self.root).parts
         return next(filter(None, map(infer_split, reversed(parts))), None)
+
+    def get_split(self, image: Path) -> str | None:
+        return self._splits[image.parent]
 
     def infer_table_split(self, path: Path) -> str | None:
         """Return the split that the name or the directory of the table `path` states, or None."""
-        return infer_split(path.stem) or self.infer_directory_split(path.parent)
+        return infer_split(path.stem) or self._infer_directory_split(path.parent)
 
     def match_lines(
         self, path: Path, cells: pd.Series, labels: pd.Series, splits: pd.Series
@@ -134,9 +132,9 @@ class ImageIndex:
         def match_line(line: int, cell: str, label: str, split: str | None) -> tuple[Any, bool]:
             images, is_exact = self.find_images(cell, None if "../" in cell else parents)
             if has_own_directory and not re.search(r"[/\\]", cell):
-                images = [i for i in images if self._splits[i.parent] in (table_split, split, None)]
+                images = [i for i in images if self.get_split(i) in (table_split, split, None)]
             for is_preferred in (
-                lambda image: self._splits[image.parent] == (split or table_split or ""),
+                lambda image: self.get_split(image) == (split or table_split or ""),
                 lambda image: image == scope / cell,
                 lambda image: normalize_name(image.parent.name) == label,
             ):

@@ -143,6 +143,5 @@ def read_npz(path: Path, decode_config: DecodeConfig | None = None) -> Source:
     used_keys = ", ".join(key for keys in splits.values() for key in keys.values())
     notes = [f"These keys are not read: {format_truncated_list(unused_keys)}."] * bool(unused_keys)
     value_ranges = {kind: value_range} if is_high_depth else {}
-    return Source(
-        listing, class_names, shape[-1], f"Read from the arrays {used_keys}.", notes, value_ranges
-    )
+    description = f"Read from the arrays {used_keys}."
+    return Source(listing, class_names, shape[-1], description, notes, value_ranges)

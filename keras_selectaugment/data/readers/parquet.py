@@ -53,11 +53,11 @@ def _read_file(
             else:
                 items.append(store.append_blob(f"{name}[{len(items)}]", image.get("bytes") or b""))
             records.append({key: record[key] for key in record if key not in image_columns})
-    table = LabelTable(path, "Hugging Face", build_frame(path, records))
-    table.group_column, table.is_legacy = layout.group_column, is_legacy
+    cells = build_frame(path, records)
+    table = LabelTable(path, "Hugging Face", cells, layout=layout, is_legacy=is_legacy)
     if layout.group_column not in (None, "none"):
         table.check_column(layout.group_column, "--group-column")
-    labels, label_columns = table.read_labels(layout)
+    labels, label_columns = table.read_labels()
     samples = pd.DataFrame({"item": items, "label": labels, "split": None}, labels.index)
     samples["group"] = table.read_groups(label_columns)[0]
     if split_column := table.find_split_column():

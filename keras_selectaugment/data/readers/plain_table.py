@@ -25,15 +25,8 @@ _LABEL_NAME = re.compile(
 _SPLIT_NAME = re.compile(r".*split|subset|partition|mluse")
 _GROUP_NAME = re.compile(rf"({GROUP_WORDS}|group|k?fold)(id|uid|name|no|number)?")
 _COMMENT_NAME = re.compile(r"(note|remark|comment)s?")
-_BOOLEANS = {
-    "1": True,
-    "1.0": True,
-    "true": True,
-    "0": False,
-    "0.0": False,
-    "false": False,
-    "": False,
-}
+_BOOLEANS = dict.fromkeys(("1", "1.0", "true"), True)
+_BOOLEANS |= dict.fromkeys(("0", "0.0", "false", ""), False)
 
 
 class UnrelatedTableError(ValueError):
@@ -85,9 +78,8 @@ def apply_header(cells: pd.DataFrame, index: ImageIndex, path: Path) -> pd.DataF
     if _has_file_names(files.iloc[:, 0]):
         is_sample = files.map(has_image_suffix).any(axis=1)
     else:
-        is_sample = matches.notna().any(axis=1) & ~files.map(lambda c: _matches(_FILE_NAME, c)).any(
-            axis=1
-        )
+        is_header = files.map(lambda cell: _matches(_FILE_NAME, cell)).any(axis=1)
+        is_sample = matches.notna().any(axis=1) & ~is_header
 
     def score_header(line: int) -> tuple[int, int]:
         names = set(cells.loc[line]) - {""}
@@ -106,10 +98,8 @@ def apply_header(cells: pd.DataFrame, index: ImageIndex, path: Path) -> pd.DataF
             "Name every column, and quote a cell that contains the delimiter."
         )
     names = header.where(header != "", [f"column {position + 1}" for position in header.index])
-    names = names.where(
-        ~names.duplicated(), names + [f" ({position + 1})" for position in names.index]
-    )
-    return body.set_axis(list(names), axis=1)
+    numbered_names = names + [f" ({position + 1})" for position in names.index]
+    return body.set_axis(list(names.where(~names.duplicated(), numbered_names)), axis=1)
 
 
 @dataclass(eq=False)
@@ -122,7 +112,7 @@ class LabelTable:
     file_column: str | None = None
     label_columns: list[str] = field(default_factory=list)  # if the format determines them
     notes: list[str] = field(default_factory=list)
-    group_column: str | None = None  # --group-column
+    layout: DirectoryLayout = field(default_factory=DirectoryLayout)
     is_legacy: bool = False  # `DecodeConfig.legacy_reading`
 
     def check_column(self, name: str, option: str) -> str:
@@ -133,9 +123,9 @@ class LabelTable:
             )
         return name
 
-    def select_file_column(self, index: ImageIndex, name: str | None) -> None:
+    def select_file_column(self, index: ImageIndex) -> None:
         """Set `file_column`, and drop the lines that name no file, such as a total."""
-        name = name or self.file_column or self._infer_file_column(index)
+        name = self.layout.file_column or self.file_column or self._infer_file_column(index)
         self.file_column = self.check_column(name, "--file-column")
         files = self.cells[name]
         if _has_file_names(files):
@@ -211,8 +201,8 @@ class LabelTable:
 
     def find_group_columns(self) -> list[str]:
         """Return the columns of groups, the one with the fewest groups first."""
-        if self.group_column:
-            return [self.group_column] if self.group_column in self.cells else []
+        if name := self.layout.group_column:
+            return [name] if name in self.cells else []
         names = [n for n in self._get_other_columns() if _matches(_GROUP_NAME, n)]
         counts = {n: self.cells[n].nunique() for n in names if n != self.find_split_column()}
         return sorted((n for n in counts if counts[n] > 1), key=counts.__getitem__)
@@ -239,33 +229,34 @@ class LabelTable:
             and not _has_file_names(self.cells[name])
         ]
         others = [name for name in names if not _matches(_GROUP_NAME, name)]
-        return others or names if self.is_legacy else [n for n in others if n != self.group_column]
+        if self.is_legacy:
+            return others or names
+        return [name for name in others if name != self.layout.group_column]
 
-    def has_only_groups(self) -> bool:
-        has_labels = self.find_named_label_columns() or self.find_label_candidates()
-        return bool(self.find_group_columns()) and not has_labels
+    def has_labels(self) -> bool:
+        return bool(self.find_named_label_columns() or self.find_label_candidates())
 
-    def read_labels(self, layout: DirectoryLayout) -> tuple[pd.Series, list[str]]:
+    def read_labels(self) -> tuple[pd.Series, list[str]]:
         """Return each line's `Label` and the columns read."""
-        if option := layout.label_column:
+        option, task = self.layout.label_column, self.layout.task
+        if option:
             names = [option] if option in self.cells else option.split(",")
             names = [self.check_column(name.strip(), "--label-column") for name in names]
         else:
             names = self.find_named_label_columns() or self.find_label_candidates()
-        cells, may_infer = self.cells[names], layout.task is None and not self.is_legacy
+        cells, may_infer = self.cells[names], task is None and not self.is_legacy
         are_measurements = may_infer and all(has_measurements(cells[name]) for name in names)
-        if names and (layout.task == "regression" or are_measurements):
+        if names and (task == "regression" or are_measurements):
             return read_measurements(cells, self.path), names
         flags = {name: _parse_booleans(self.cells[name]) for name in names}
         if all(column is not None for column in flags.values()) and any(
             not cells[name].equals(cells[names[0]]) for name in names
         ):
-            return _read_flags(pd.DataFrame(flags), layout.task), names
+            return _read_flags(pd.DataFrame(flags), task), names
         # Equivalent columns, such as a class's index and its name, give the name.
         class_count = len(cells.drop_duplicates())
-        is_identifier = class_count == len(cells) > 10 and not (
-            option or layout.task or self.find_named_label_columns()
-        )
+        is_declared = option or task or self.find_named_label_columns()
+        is_identifier = class_count == len(cells) > 10 and not is_declared
         if set(cells.nunique()) == {class_count} and not is_identifier:
             name = max(names, key=lambda name: any(map(str.isalpha, "".join(cells[name]))))
             return cells[name], [name]
