@@ -20,7 +20,7 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from keras_selectaugment.data import duplicates
-from keras_selectaugment.data.signatures import SIGNATURE_SIZE, compute_signature
+from keras_selectaugment.data.duplicates import SIGNATURE_SIZE, compute_signature
 
 
 def count_pairs(*keys):

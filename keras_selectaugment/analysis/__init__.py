@@ -1,8 +1,8 @@
 """The paper's figures, for any model. Each `plot_` function returns a Matplotlib figure."""
 
-from keras_selectaugment.analysis.gradcam import grad_cam
 from keras_selectaugment.analysis.plots import (
     centroid_distances,
+    grad_cam,
     plot_centroid_distances,
     plot_grad_cam,
     plot_preview,

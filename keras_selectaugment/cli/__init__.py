@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from keras_selectaugment.cli.audit import audit
 from keras_selectaugment.cli.experiments import compare, demo, figures
 from keras_selectaugment.cli.inference import evaluate, export, predict
 from keras_selectaugment.cli.output import print_lines
 from keras_selectaugment.cli.search import search
-from keras_selectaugment.cli.train import preview, recipes, train
+from keras_selectaugment.cli.train import audit, preview, recipes, train
 
 _EXPECTED_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
 _COMMANDS: list[Callable[..., None]] = [demo, train, audit, evaluate, predict, export]

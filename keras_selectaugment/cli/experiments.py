@@ -13,8 +13,8 @@ from keras_selectaugment.experiments.demo import run_demo
 from keras_selectaugment.experiments.figures import plot_paper_figures
 from keras_selectaugment.experiments.tables import TABLES, Grid
 from keras_selectaugment.runs import Run
-from keras_selectaugment.runs.device import describe_device
 from keras_selectaugment.runs.figures import save_figures
+from keras_selectaugment.runs.plan import describe_device
 
 
 def demo(

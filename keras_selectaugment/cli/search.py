@@ -10,7 +10,7 @@ from keras_selectaugment.cli.options import HELP, DataSource, Out, add_settings_
 from keras_selectaugment.cli.output import build_progress, console, print_lines
 from keras_selectaugment.data import load_data
 from keras_selectaugment.data.outputs import check_outside
-from keras_selectaugment.runs.device import describe_device
+from keras_selectaugment.runs.plan import describe_device
 from keras_selectaugment.runs.settings import LAYOUT_OPTIONS
 
 

@@ -14,13 +14,13 @@ from keras_selectaugment.augment.validation import check_choice
 from keras_selectaugment.data import decoding, duplicates
 from keras_selectaugment.data.blobs import PixelCache
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
-from keras_selectaugment.data.readers import read_source
-from keras_selectaugment.data.readers.classes import map_to_known_classes
-from keras_selectaugment.data.signatures import (
+from keras_selectaugment.data.duplicates import (
     SIGNATURE_SIZE,
     UPRIGHT_SIGNATURE_SIZE,
     compute_signature,
 )
+from keras_selectaugment.data.readers import read_source
+from keras_selectaugment.data.readers.classes import map_to_known_classes
 from keras_selectaugment.data.sources import (
     SPLIT_NAMES,
     TASK_NAMES,

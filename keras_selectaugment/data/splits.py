@@ -1,17 +1,19 @@
-"""The samples of a data set, and how they are divided into splits."""
+"""The samples of a data set, and how they are divided into splits and batches."""
 
 import hashlib
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError, map_in_threads
 from keras_selectaugment.data.sources import Targets, format_truncated_list
+from keras_selectaugment.training.shuffling import Shuffler
 
 # `StratifiedGroupKFold` loops over groups and folds in Python, so both counts are bounded.
 _MAX_BUNDLE_COUNT = 1000
@@ -272,3 +274,34 @@ def compute_strata(targets: Targets) -> np.ndarray:
     if targets.task == "regression":
         return np.searchsorted(np.quantile(values[:, 0], (0.2, 0.4, 0.6, 0.8)), values[:, 0])
     return np.where(values.any(axis=1), (values / (values.sum(axis=0) + 1)).argmax(axis=1) + 1, 0)
+
+
+class Batches(keras.utils.PyDataset):
+    """Pairs of images and `encode(samples)`. Without a `seed`, every sample comes in order.
+
+    With one, full batches come in an order that depends only on it and on `shuffler.set_epoch`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        size: int,
+        encode: Callable[[Split], np.ndarray],
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.split, self.encode, is_shuffled = split, encode, seed is not None
+        self.shuffler = Shuffler(
+            len(split),
+            min(size, len(split)),
+            seed or 0,
+            drop_remainder=is_shuffled,
+            shuffle=is_shuffled,
+        )
+
+    def __len__(self) -> int:
+        return len(self.shuffler)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        samples = self.split.take(self.shuffler.get_batch_indices(index))
+        return samples.arrays()[0], self.encode(samples)

@@ -9,13 +9,17 @@ from typing import Any
 
 from keras_selectaugment.data import Data
 from keras_selectaugment.data.outputs import check_outside
-from keras_selectaugment.experiments.results import ResultTable, summarize_runs
-from keras_selectaugment.experiments.tables import TABLES, Grid
+from keras_selectaugment.experiments.tables import TABLES, Grid, ResultTable, summarize_runs
 from keras_selectaugment.runs import Run, builders, plan
 from keras_selectaugment.runs.callbacks import EpochLogger
 from keras_selectaugment.runs.execution import Callbacks, get_pretraining_settings, train_model
-from keras_selectaugment.runs.recipes import resolve_settings
-from keras_selectaugment.runs.settings import LEARNED_SELECTORS, NO_POLICY, Settings, check_choice
+from keras_selectaugment.runs.settings import (
+    LEARNED_SELECTORS,
+    NO_POLICY,
+    Settings,
+    check_choice,
+    resolve_settings,
+)
 from keras_selectaugment.text import format_count
 
 

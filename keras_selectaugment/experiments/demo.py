@@ -14,7 +14,7 @@ from keras_selectaugment.runs.callbacks import EpochLogger
 from keras_selectaugment.runs.execution import Callbacks, train_model
 from keras_selectaugment.runs.exporting.artifact import save_export_samples, save_run_saved_model
 from keras_selectaugment.runs.plan import load_run_data
-from keras_selectaugment.runs.recipes import resolve_settings
+from keras_selectaugment.runs.settings import resolve_settings
 
 _OPTIONS = {"image_size": 24, "train_size": 600, "validation_size": 300, "batch_size": 50}
 

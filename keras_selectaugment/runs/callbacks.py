@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_selectaugment.analysis.selection_log import SelectionLog, Snapshot
 from keras_selectaugment.data import Data
-from keras_selectaugment.data.batches import Batches
+from keras_selectaugment.data.splits import Batches
 from keras_selectaugment.runs.directory.file_io import History, explain_load_errors, write_run_file
 from keras_selectaugment.runs.directory.run import Run, list_epoch_files
 from keras_selectaugment.runs.tasks import build_task

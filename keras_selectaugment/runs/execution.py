@@ -14,9 +14,8 @@ import numpy as np
 from keras_selectaugment.analysis.linear import LinearModel
 from keras_selectaugment.analysis.scores import BaseScores
 from keras_selectaugment.data import Data, Split
-from keras_selectaugment.data.batches import Batches
 from keras_selectaugment.data.outputs import check_outside
-from keras_selectaugment.data.splits import split_stratified
+from keras_selectaugment.data.splits import Batches, split_stratified
 from keras_selectaugment.model import SelectAugment
 from keras_selectaugment.runs import builders, inference, linear_head, plan
 from keras_selectaugment.runs.callbacks import AsyncTensorBoard, RunRecorder, StoredSelectionLog

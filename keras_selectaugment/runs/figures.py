@@ -13,8 +13,7 @@ from keras_selectaugment.runs import builders
 from keras_selectaugment.runs.callbacks import StoredSelectionLog
 from keras_selectaugment.runs.directory.run import Run
 from keras_selectaugment.runs.plan import load_run_data
-from keras_selectaugment.runs.recipes import resolve_settings
-from keras_selectaugment.runs.settings import Settings
+from keras_selectaugment.runs.settings import Settings, resolve_settings
 from keras_selectaugment.runs.tasks import build_task
 
 

@@ -17,13 +17,12 @@ from keras_selectaugment.data import Data
 from keras_selectaugment.data.outputs import check_outside
 from keras_selectaugment.runs import evaluation, figures, plan
 from keras_selectaugment.runs.callbacks import EpochLogger
-from keras_selectaugment.runs.device import describe_device
 from keras_selectaugment.runs.directory.run import Run
 from keras_selectaugment.runs.execution import Callbacks, Log, get_baseline_settings, train_model
 from keras_selectaugment.runs.exporting.artifact import save_export_samples, save_run_saved_model
 from keras_selectaugment.runs.linear_head import load_features
-from keras_selectaugment.runs.recipes import resolve_settings
-from keras_selectaugment.runs.settings import RATIO_POOL_SELECTORS, Settings
+from keras_selectaugment.runs.plan import describe_device
+from keras_selectaugment.runs.settings import RATIO_POOL_SELECTORS, Settings, resolve_settings
 from keras_selectaugment.text import format_count
 
 _AUDIT_PAGE = "audit.html"

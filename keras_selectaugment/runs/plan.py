@@ -1,12 +1,14 @@
-"""Loading a run's data, and choosing DINOv2's resolution, depth and schedule for it."""
+"""Loading a run's data, and choosing DINOv2's resolution, depth and schedule for the hardware."""
 
 import math
+import subprocess
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import joblib
+import keras
 import numpy as np
 from keras import ops
 
@@ -43,6 +45,12 @@ HEAD_ONLY_FRACTION, FEATURE_FRACTION = 0.5, 1.6
 """The fractions of the budget that set the image size, with `--epochs 0` and without it."""
 MIN_VALIDATION_ERRORS = 20
 """With fewer errors to remove, even removing a third of them could be chance."""
+
+_GPU_SETUP = {
+    "tensorflow": 'On Linux or in WSL2, run: pip install "tensorflow[and-cuda]"',
+    "jax": 'On Linux or in WSL2, run: pip install "jax[cuda12]"',
+    "torch": "Install a CUDA build of torch",
+}
 
 
 def detect_hardware() -> str:
@@ -181,3 +189,27 @@ def describe_plan(settings: Settings, data: Data) -> str:
         f"Fine-tuning the last {settings.trained_blocks} of the {dinov2.BLOCK_COUNT} blocks of "
         f"{dinov2.NAME} for {epochs}.{_estimate_time(flops)}"
     )
+
+
+def _list_nvidia_gpus() -> list[str]:
+    """Return the names of the GPUs that NVIDIA's driver reports, whatever the backend can use."""
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return output.splitlines()
+
+
+def describe_device() -> str:
+    """Return the backend and its device, and what to install if an NVIDIA GPU is unused."""
+    backend = keras.backend.backend()
+    if not kernels.is_on_cpu():
+        # Keras 3.13 does not implement `list_devices` for PyTorch.
+        is_torch = backend == "torch"
+        device = keras.ops.zeros(()).device if is_torch else keras.distribution.list_devices()[0]
+        return f"Device: {device} ({backend})."
+    text = f"Device: cpu ({backend})."
+    if gpu_names := _list_nvidia_gpus():
+        text += f" {gpu_names[0]} is present, but {backend} cannot use it. {_GPU_SETUP[backend]}"
+    return text

@@ -1,7 +1,9 @@
-"""Everything that determines a run's result."""
+"""Everything that determines a run's result, and its recipes with the sources of their numbers."""
 
 import math
-from dataclasses import dataclass, fields
+import os
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from keras_selectaugment import selectors
@@ -41,6 +43,28 @@ _RANGES = {
     "seed": (0, 2**31),
     "trained_blocks": (0, dinov2.BLOCK_COUNT + 1),
 }
+
+# Table 6 of the paper names no optimizer; its sources use SGD with momentum. The paper trains on
+# all samples, but the default selector needs validation data, so all selectors hold some out.
+_PAPER = {"optimizer": "sgd", "warmup": 0.0, "flip": True, "validation_size": 1000}
+# As in the code of AutoAugment's CIFAR and SVHN results.
+_NESTEROV = {"optimizer": "nesterov", "clip_norm": 5.0}
+# Cutout's sizes, and its position after the policy, are AutoAugment's (Cubuk et al. 2019).
+_CIFAR = _PAPER | _NESTEROV | {"batch_size": 128, "cutout_after_policy": True}
+_CIFAR10 = _CIFAR | {"data": "cifar10", "cutout_size": 16}
+_CIFAR100 = _CIFAR | {"data": "cifar100", "cutout_size": 8}
+_LARGE = _PAPER | {"image_size": 224, "batch_size": 256, "weight_decay": 1e-4}
+_IMAGENET = _LARGE | {"data": "imagenet2012", "validation_size": 5000}
+_IMAGENET |= {"learning_rate": 0.1, "epochs": 270, "milestones": (30, 60, 90, 120, 150)}
+_FINE = _LARGE | {"learning_rate": 1e-3, "epochs": 200, "milestones": (30, 60, 90)}
+_CUB = _FINE | {"data": "caltech_birds2011", "validation_size": 400}
+_DOGS = _FINE | {"data": "stanford_dogs", "validation_size": 600}
+_SCRATCH: dict[str, Any] = {"augmentation": "auto", "flip": None, "resize": "squash"}
+_SCRATCH |= {"balance_classes": True, "calibrate": True}
+# LAMB updates each tensor by a fraction of its own norm. Published weights differ ten-fold in
+# scale, so no single learning rate of Adam suits them all.
+_PRETRAINED = _SCRATCH | {"head_first": True, "optimizer": "lamb", "learning_rate": 6e-4}
+_PRETRAINED |= {"label_smoothing": 0.1, "weight_decay": 0.0}
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -153,3 +177,110 @@ class Settings:
             raise ValueError("`freeze_policy` requires `policy` or `pretrain_beside`.")
         if has_policy and self.selector not in LEARNED_SELECTORS:
             raise ValueError(f"Selector {self.selector!r} has no policy to load or pre-train.")
+
+
+def _make_recipe(
+    network: str, learning_rate: float, weight_decay: float, epochs: int
+) -> dict[str, Any]:
+    return {
+        "network": network,
+        "learning_rate": learning_rate,
+        "weight_decay": weight_decay,
+        "epochs": epochs,
+    }
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "default": _PRETRAINED
+    | {"pretrained": dinov2.NAME, "learning_rate": 4e-4, "feature_blocks": dinov2.FEATURE_BLOCKS}
+    | {"inferred": ("resolution", "trained_blocks", "epochs", "batch_size", "learning_rate")},
+    "scratch": _SCRATCH,
+    "fine-tune": _PRETRAINED
+    | {"pretrained": "ResNet50", "freeze_norm": True, "image_size": 224, "epochs": 20},
+    # Table 6 of the paper, row by row.
+    "cifar10-wrn-28-10": _CIFAR10 | _make_recipe("wrn-28-10", 0.1, 5e-4, 200),
+    "cifar10-shake-shake-32": _CIFAR10 | _make_recipe("shake-shake-32", 0.2, 1e-4, 600),
+    "cifar100-wrn-28-10": _CIFAR100 | _make_recipe("wrn-28-10", 0.1, 5e-4, 200),
+    "cifar100-shake-shake-96": _CIFAR100 | _make_recipe("shake-shake-96", 0.1, 5e-4, 1200),
+    "imagenet-resnet-50": _IMAGENET | {"network": "resnet-50"},
+    "imagenet-resnet-200": _IMAGENET | {"network": "resnet-200"},
+    "cub-resnet-50": _CUB | {"pretrained": "ResNet50"},
+    "cub-resnet-152": _CUB | {"pretrained": "ResNet152"},
+    "dogs-resnet-50": _DOGS | {"pretrained": "ResNet50"},
+    "dogs-resnet-152": _DOGS | {"pretrained": "ResNet152"},
+    # AutoAugment's reduced set-ups. Rates, decays and epochs are those of the scripts of Population
+    # Based Augmentation (Ho et al. 2019, github.com/arcelien/pba) for the same set-ups.
+    "reduced-cifar10": _CIFAR10 | _make_recipe("wrn-28-10", 0.05, 5e-3, 200) | {"train_size": 4000},
+    "reduced-svhn": _PAPER
+    | _NESTEROV
+    | _make_recipe("wrn-28-10", 0.05, 1e-2, 160)
+    | {"data": "svhn_cropped", "train_size": 1000, "validation_size": 7325, "batch_size": 128}
+    | {"flip": False, "padding": 0, "autoaugment_policy": "svhn", "cutout_size": 20},
+    # The first column of Table 1, shrunk until a run takes seconds of one CPU core. Few
+    # images for many epochs keep it overfitting, which is where augmentation has work to do.
+    "cifar10-small": _make_recipe("small-cnn", 0.2, 1e-3, 80)
+    | {"data": "cifar10", "train_size": 300, "validation_size": 300, "batch_size": 100}
+    | {"flip": True, "warmup": 0.25, "keep_groups": False},
+}
+
+
+def _select_recipe(recipe: str | None, options: dict[str, Any]) -> str:
+    if recipe not in (None, "default"):
+        check_choice("recipe", recipe, tuple(RECIPES))
+        return recipe
+    if "network" in options:
+        return "scratch"
+    return "default" if options.get("pretrained", dinov2.NAME) == dinov2.NAME else "fine-tune"
+
+
+def _get_implied_values(recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Return the defaults that follow from `options`."""
+    implied: dict[str, Any] = {}
+    if any(options.get(name) for name in AUTOAUGMENT_OPTIONS):
+        if options.get("augmentation") == "auto":
+            raise ValueError("AutoAugment's options need --augmentation autoaugment, not auto.")
+        implied["augmentation"] = "autoaugment"
+    is_sgd_recipe = recipe.get("optimizer", Settings.optimizer) in ("sgd", "nesterov")
+    if options.get("optimizer") in ("adam", "adamw") and is_sgd_recipe:
+        implied["learning_rate"] = 1e-3
+    if options.get("optimizer") == "adamw":
+        implied["weight_decay"] = 0.05
+    return implied
+
+
+def resolve_settings(
+    recipe: str | None = None, stored: Settings | None = None, **options: Any
+) -> Settings:
+    """Return the settings of `recipe`, overridden by the `options` that are not `None`.
+
+    The `inferred` fields of `stored`, the settings of a run that is resumed, keep their values.
+    """
+    if unknown := sorted(options.keys() - {field.name for field in fields(Settings)}):
+        raise ValueError(f"Unknown options {unknown}. `selectaugment train --help` lists them.")
+    options = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in options.items()
+        if value is not None
+    }
+    defaults = RECIPES[_select_recipe(recipe, options)]
+    if "network" in options and options.setdefault("pretrained", None):
+        raise ValueError("Pass --network, to train from scratch, or --pretrained, not both.")
+    values = defaults | _get_implied_values(defaults, options)
+    # The plan's fields do not apply to another network than the one that they were chosen for.
+    if stored and options.get("pretrained", stored.pretrained) == stored.pretrained:
+        values |= {name: getattr(stored, name) for name in ("inferred", *stored.inferred)}
+        if "epochs" in {*defaults.get("inferred", ())} - {*options, *stored.inferred}:
+            values |= {"resolution": None, "inferred": (*stored.inferred, "epochs")}  # plan again
+    values |= options
+    values["inferred"] = tuple(name for name in values.get("inferred", ()) if name not in options)
+    if "data" not in values:
+        raise ValueError("Pass --data: a directory of images, an .npz file or a data set's name.")
+    # A run's figures read the data again, perhaps from another working directory.
+    for name in ("data", "labels"):
+        if values.get(name) and (path := Path(values[name]).expanduser()).exists():
+            values[name] = str(path.resolve())
+    settings = Settings(**values)
+    if settings.milestones and "milestones" not in options:
+        scale = settings.epochs / defaults["epochs"]
+        return replace(settings, milestones=tuple(scale * epoch for epoch in settings.milestones))
+    return settings

@@ -10,11 +10,12 @@ from sklearn.linear_model import LogisticRegression
 from keras_selectaugment import tasks
 from keras_selectaugment.analysis.scores import (
     BaseScores,
+    RegressionScores,
     Scores,
+    TagScores,
     compute_balanced_weights,
     fit_temperature,
 )
-from keras_selectaugment.analysis.target_scores import RegressionScores, TagScores
 from keras_selectaugment.data import Split
 from keras_selectaugment.runs.settings import Settings
 

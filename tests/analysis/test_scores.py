@@ -19,12 +19,13 @@ from sklearn.metrics import (
 from keras_selectaugment.analysis.plots import plot_curves
 from keras_selectaugment.analysis.report_page import Mistake, RunReport
 from keras_selectaugment.analysis.scores import (
+    RegressionScores,
     Scores,
+    TagScores,
     compute_sign_test,
     compute_wilson_interval,
     fit_temperature,
 )
-from keras_selectaugment.analysis.target_scores import RegressionScores, TagScores
 
 
 def generate_logits(classes, seed=0):

@@ -9,7 +9,7 @@ import pytest
 
 import selectaugment
 from keras_selectaugment import cli
-from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
+from keras_selectaugment.runs.settings import RECIPES, resolve_settings
 
 
 @pytest.fixture

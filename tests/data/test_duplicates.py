@@ -6,8 +6,7 @@ from data.inputs import make_scene, write_file, write_npz
 from PIL import Image, ImageEnhance, ImageOps
 
 from keras_selectaugment.data import DecodeConfig, duplicates, load_data
-from keras_selectaugment.data.duplicates import cluster_near_duplicates
-from keras_selectaugment.data.signatures import compute_signature
+from keras_selectaugment.data.duplicates import cluster_near_duplicates, compute_signature
 
 
 def encode_jpeg(image, quality=60):

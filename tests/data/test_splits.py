@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_selectaugment.data import DecodeConfig, Split
-from keras_selectaugment.data.batches import Batches
-from keras_selectaugment.data.splits import hold_out
+from keras_selectaugment.data.splits import Batches, hold_out
 
 
 def build_indexed_split(labels):

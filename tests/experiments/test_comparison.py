@@ -5,10 +5,8 @@ import pytest
 from fakes import save_arrays
 
 from keras_selectaugment.experiments import comparison
-from keras_selectaugment.experiments.results import PUBLISHED
-from keras_selectaugment.experiments.tables import TABLES, Grid
-from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
-from keras_selectaugment.runs.settings import PAPER_POOL
+from keras_selectaugment.experiments.tables import PUBLISHED, TABLES, Grid
+from keras_selectaugment.runs.settings import PAPER_POOL, RECIPES, resolve_settings
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from fakes import save_arrays
 
 from keras_selectaugment import SelectAugment, cli
-from keras_selectaugment.runs import device, plan
+from keras_selectaugment.runs import plan
 
 BACKEND = keras.backend.backend()
 
@@ -22,20 +22,20 @@ def write_nvidia_smi(tmp_path, monkeypatch):
 
 
 def test_unused_nvidia_gpu_is_named_only_if_the_driver_reports_one(write_nvidia_smi, monkeypatch):
-    monkeypatch.setattr(device.kernels, "is_on_cpu", lambda: True)
-    assert device.describe_device() == f"Device: cpu ({BACKEND})."
+    monkeypatch.setattr(plan.kernels, "is_on_cpu", lambda: True)
+    assert plan.describe_device() == f"Device: cpu ({BACKEND})."
     write_nvidia_smi("echo No devices were found; exit 6")
-    assert device.describe_device() == f"Device: cpu ({BACKEND})."
+    assert plan.describe_device() == f"Device: cpu ({BACKEND})."
     write_nvidia_smi("echo NVIDIA L4")
-    assert f"NVIDIA L4 is present, but {BACKEND} cannot use it" in device.describe_device()
+    assert f"NVIDIA L4 is present, but {BACKEND} cannot use it" in plan.describe_device()
 
 
 @pytest.mark.tensorflow
 def test_accelerator_is_named_without_advice(write_nvidia_smi, monkeypatch):
     write_nvidia_smi("echo NVIDIA L4")
-    monkeypatch.setattr(device.kernels, "is_on_cpu", lambda: False)
+    monkeypatch.setattr(plan.kernels, "is_on_cpu", lambda: False)
     monkeypatch.setattr(keras.distribution, "list_devices", lambda: ["gpu:0"])
-    assert device.describe_device() == "Device: gpu:0 (tensorflow)."
+    assert plan.describe_device() == "Device: gpu:0 (tensorflow)."
     assert plan.detect_hardware() == "accelerator"
 
 

@@ -6,7 +6,7 @@ from fakes import make_data
 
 from keras_selectaugment.runs import plan
 from keras_selectaugment.runs.builders import build_network
-from keras_selectaugment.runs.recipes import resolve_settings
+from keras_selectaugment.runs.settings import resolve_settings
 
 
 def make_plan(side, sample_count=200, hardware="small-cpu", **options):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from fakes import make_data
 
-from keras_selectaugment.data.batches import Batches
+from keras_selectaugment.data.splits import Batches
 from keras_selectaugment.runs import builders
-from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
+from keras_selectaugment.runs.settings import RECIPES, resolve_settings
 from keras_selectaugment.runs.tasks import build_task
 
 IMAGENET, FINE = (30, 60, 90, 120, 150), (30, 60, 90)

@@ -23,7 +23,7 @@ from keras_selectaugment.runs.builders import build_augmentation
 from keras_selectaugment.runs.callbacks import StoredSelectionLog
 from keras_selectaugment.runs.evaluation import evaluate_run
 from keras_selectaugment.runs.plan import load_run_data
-from keras_selectaugment.runs.recipes import RECIPES, resolve_settings
+from keras_selectaugment.runs.settings import RECIPES, resolve_settings
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/runs"
 OPTIONS = {
