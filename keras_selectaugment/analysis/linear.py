@@ -21,9 +21,8 @@ class LinearModel(NamedTuple):
 
     def rescale(self, scale: np.ndarray | float, offset: np.ndarray | float) -> "LinearModel":
         """Return the model whose outputs are `scale * outputs + offset`."""
-        return LinearModel(
-            (self.kernel * scale).astype("f4"), (self.bias * scale + offset).astype("f4")
-        )
+        kernel, bias = self.kernel * scale, self.bias * scale + offset
+        return LinearModel(kernel.astype("float32"), bias.astype("float32"))
 
 
 def fit_ridge(

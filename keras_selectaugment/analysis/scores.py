@@ -4,13 +4,12 @@ import abc
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy import optimize, special, stats
 
 MAX_TEMPERATURE = 200.0
-
 
 type TextTable = list[list[str]]  # a header row, followed by the other rows
 
@@ -19,8 +18,9 @@ _COVERAGES = (1.0, 0.9, 0.75, 0.5)
 _RESAMPLE_COUNT = 1000
 
 
-def format_fraction(count: Any, total: Any) -> str:
-    return f"{count / total:.1%}" if total else "-"
+def _format_recall_row(name: str, correct: float, predicted: float, labelled: float) -> list[str]:
+    fractions = (f"{correct / total:.1%}" if total else "-" for total in (predicted, labelled))
+    return [name, f"{labelled:,.0f}", *fractions]
 
 
 class BaseScores(abc.ABC):
@@ -135,10 +135,8 @@ class Scores(BaseScores):
             low, high = self.compute_interval(groups, balanced)
             return f"{value:.2%} (95% interval {low:.1%} to {high:.1%})"
 
-        sizes, top_5 = (
-            np.unique(self.labels, return_counts=True)[1],
-            self.metrics.get("top_5_accuracy"),
-        )
+        sizes = np.unique(self.labels, return_counts=True)[1]
+        top_5 = self.metrics.get("top_5_accuracy")
         return (
             f"{format_metric(self.accuracy, False)} on {samples}. "
             f"Balanced accuracy {format_metric(self.balanced_accuracy, True)}. "
@@ -147,34 +145,22 @@ class Scores(BaseScores):
         ) + (f" Top-5 accuracy {top_5:.2%}." if top_5 else "")
 
     def describe_sample(self, index: int, names: Sequence[str]) -> tuple[str, str]:
-        return names[
-            self.labels[index]
-        ], f"{names[self.predicted[index]]} ({self.confidence[index]:.0%})"
+        prediction = f"{names[self.predicted[index]]} ({self.confidence[index]:.0%})"
+        return names[self.labels[index]], prediction
 
     def tabulate(self, names: Sequence[str], max_count: int | None = None) -> dict[str, TextTable]:
-        correct, labelled, predicted = (
-            np.bincount(indices, minlength=len(names))
-            for indices in (self.labels[self.is_correct], self.labels, self.predicted)
-        )
+        columns = self.labels[self.is_correct], self.predicted, self.labels
+        counts = np.array([np.bincount(column, minlength=len(names)) for column in columns])
         indices, title = self.classes, "Each class"
         if max_count and len(indices) > max_count:
+            correct, _, labelled = counts
             recall = np.where(labelled, correct / np.maximum(labelled, 1), np.inf)
-            indices, title = (
-                np.argsort(recall, kind="stable")[:max_count],
-                f"The {max_count} classes of lowest recall",
-            )
-        rows = [
-            [
-                names[i],
-                f"{labelled[i]:,}",
-                *(format_fraction(correct[i], n[i]) for n in (predicted, labelled)),
-            ]
-            for i in indices
-        ]
+            indices = np.argsort(recall, kind="stable")[:max_count]
+            title = f"The {max_count} classes of lowest recall"
+        rows = [_format_recall_row(names[i], *counts[:, i]) for i in indices]
         tables = {title: [["Class", "Images", "Precision", "Recall"], *rows]}
-        pairs = Counter(
-            zip(self.labels[~self.is_correct], self.predicted[~self.is_correct], strict=True)
-        )
+        is_wrong = ~self.is_correct
+        pairs = Counter(zip(self.labels[is_wrong], self.predicted[is_wrong], strict=True))
         if len(self.classes) > 10 and pairs:
             rows = [[names[a], names[b], str(count)] for (a, b), count in pairs.most_common(10)]
             tables["Most often confused"] = [["Label", "Predicted", "Images"], *rows]
@@ -183,13 +169,11 @@ class Scores(BaseScores):
     def _tabulate_coverage(self) -> TextTable:
         """Return the accuracy if only the most confident predictions are used."""
         table = [["Probability of at least", "Images covered", "Their accuracy"]]
-        for threshold in np.unique(
-            np.floor(100 * np.quantile(self.confidence, 1 - np.array(_COVERAGES)))
-        ):
+        quantiles = np.quantile(self.confidence, 1 - np.array(_COVERAGES))
+        for threshold in np.unique(np.floor(100 * quantiles)):
             mask = 100 * self.confidence >= threshold
-            table.append(
-                [f"{threshold:.0f}%", f"{mask.mean():.1%}", f"{self.is_correct[mask].mean():.1%}"]
-            )
+            accuracy = self.is_correct[mask].mean()
+            table.append([f"{threshold:.0f}%", f"{mask.mean():.1%}", f"{accuracy:.1%}"])
         return table
 
     def get_worst_indices(self, count: int) -> np.ndarray:
@@ -262,9 +246,8 @@ class TargetScores(BaseScores):
         """Return the 95% interval of the ratio of the sums of two terms, by resampling `groups`."""
         inverse, generator = np.unique(groups, return_inverse=True)[1], np.random.default_rng(0)
         sums = np.array([np.bincount(inverse, term) for term in terms])
-        resampled = np.array(
-            [sums @ generator.exponential(size=sums.shape[1]) for _ in range(_RESAMPLE_COUNT)]
-        )
+        weights = (generator.exponential(size=sums.shape[1]) for _ in range(_RESAMPLE_COUNT))
+        resampled = np.array([sums @ each for each in weights])
         return np.quantile(resampled[:, 0] / np.maximum(resampled[:, 1], 1e-30), (0.025, 0.975))
 
 
@@ -293,10 +276,8 @@ class RegressionScores(TargetScores):
 
     def tabulate(self, names: Sequence[str], max_count: int | None = None) -> dict[str, TextTable]:
         columns = map(RegressionScores, self.targets.T[..., None], self.predicted.T[..., None])
-        rows = [
-            [n, *map("{:.4g}".format, c.metrics.values())]
-            for n, c in zip(names, columns, strict=True)
-        ]
+        cells = (map("{:.4g}".format, column.metrics.values()) for column in columns)
+        rows = [[name, *row] for name, row in zip(names, cells, strict=True)]
         return {"Each target": [["Target", "Mean absolute error", "R²"], *rows[:max_count]]}
 
 
@@ -311,10 +292,8 @@ class TagScores(TargetScores):
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {
-            "f1": float(1 - self.errors.mean()),
-            "exact_match": float(np.mean(self.errors == 0)),
-        }
+        errors = self.errors
+        return {"f1": float(1 - errors.mean()), "exact_match": float(np.mean(errors == 0))}
 
     def describe(self, groups: np.ndarray, samples: str) -> str:
         terms = 2 * self.predicted * self.targets, self.predicted + self.targets
@@ -327,13 +306,5 @@ class TagScores(TargetScores):
 
     def tabulate(self, names: Sequence[str], max_count: int | None = None) -> dict[str, TextTable]:
         counts = np.sum([self.targets * self.predicted, self.predicted, self.targets], axis=1)
-        rows = [
-            [
-                name,
-                f"{labelled:,.0f}",
-                format_fraction(correct, predicted),
-                format_fraction(correct, labelled),
-            ]
-            for name, (correct, predicted, labelled) in zip(names, counts.T, strict=True)
-        ]
+        rows = [_format_recall_row(name, *row) for name, row in zip(names, counts.T, strict=True)]
         return {"Each label": [["Label", "Images", "Precision", "Recall"], *rows[:max_count]]}

@@ -107,4 +107,4 @@ def figures(
     """
     outputs.check_outside(data or Run(runs[0]).settings.data, out)
     with console.status("Drawing"):
-        print_lines(*save_figures(plot_paper_figures([Run(path) for path in runs], data), out))
+        save_figures(plot_paper_figures([Run(path) for path in runs], data), out, print_lines)

@@ -77,9 +77,8 @@ class ProgressBar(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         completed = self.epoch + (batch + 1) / self.params["steps"]
-        self.progress.update(
-            self.task_id, completed=completed, description=f"epoch {self.epoch + 1}"
-        )
+        description = f"epoch {self.epoch + 1}"
+        self.progress.update(self.task_id, completed=completed, description=description)
 
     def on_train_end(self, logs: Any = None) -> None:
         self.progress.remove_task(self.task_id)

@@ -29,6 +29,7 @@ from keras_selectaugment.runs.figures import save_preview
 from keras_selectaugment.runs.settings import LAYOUT_OPTIONS, RECIPES, resolve_settings
 
 _PRINTED_FINDING_COUNT = 10
+_PREVIEW_OPTIONS = ("data", *LAYOUT_OPTIONS, "image_size", "resize", "selector", "policy", "seed")
 
 
 @add_settings_options()
@@ -70,10 +71,7 @@ def train(
         )
 
 
-@add_settings_options(
-    *("data", *LAYOUT_OPTIONS, "image_size", "resize"),
-    *(*AUGMENTATION_HELP, "selector", "policy", "seed"),
-)
+@add_settings_options(*_PREVIEW_OPTIONS, *AUGMENTATION_HELP)
 def preview(
     out: Annotated[Path, typer.Option(help="The image to write.")] = Path("preview.png"),
     run: Annotated[

@@ -118,13 +118,11 @@ def open_image(item: EncodedImage) -> Iterator[Any]:
     except UnreadableImageError:
         raise
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(
-            f"{item}: it is corrupt, or its format is unsupported"
-        ) from error
+        reason = "it is corrupt, or its format is unsupported"
+        raise UnreadableImageError(f"{item}: {reason}") from error
     except Exception as error:  # Pillow's decoders raise a dozen exception types.
-        raise UnreadableImageError(
-            f"{item}: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        reason = str(getattr(error, "strerror", None) or error)
+        raise UnreadableImageError(f"{item}: {reason}") from error
 
 
 def read_image_size(item: EncodedImage) -> tuple[int, int]:

@@ -12,19 +12,8 @@ from keras_selectaugment.data.sources import normalize_name
 
 # Archivers, Synology and Windows store thumbnails and deleted files under these names.
 _IGNORED_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
-_RAW_SUFFIXES = {
-    ".arw",
-    ".cr2",
-    ".cr3",
-    ".crw",
-    ".dng",
-    ".nef",
-    ".orf",
-    ".pef",
-    ".raf",
-    ".rw2",
-    ".srw",
-}
+_CANON_SUFFIXES = (".cr2", ".cr3", ".crw")
+_RAW_SUFFIXES = {*_CANON_SUFFIXES, ".arw", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw"}
 IMAGE_SUFFIXES = {
     *(suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS),
     *_RAW_SUFFIXES,
@@ -46,9 +35,8 @@ def list_files(directory: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Pa
         path = directory / name
         if name.startswith((".", "~$")) or name in _IGNORED_NAMES:
             continue
-        if normalize_name(name) in outputs and (
-            path.suffix != ".csv" or is_unmodified_output(path)
-        ):
+        is_output = normalize_name(name) in outputs
+        if is_output and (path.suffix != ".csv" or is_unmodified_output(path)):
             continue
         if path.is_dir():
             yield from list_files(path, (*ancestors, directory.resolve()))

@@ -45,9 +45,8 @@ def _sample_image_sizes(items: np.ndarray) -> np.ndarray:
     """Return the heights and widths `(K, 2)` of up to 32 evenly spaced items."""
     if isinstance(items[0], np.ndarray):
         return np.array([items[0].shape[:2]])
-    results = decoding.map_in_threads(
-        decoding.read_image_size, items[:: math.ceil(len(items) / 32)]
-    )
+    subset = items[:: math.ceil(len(items) / 32)]
+    results = decoding.map_in_threads(decoding.read_image_size, subset)
     return np.array([size for size in results if isinstance(size, tuple)] or [(1, 1)])
 
 
@@ -81,9 +80,8 @@ def _inspect_files(source: Source) -> dict[str, Any]:
             if extent:
                 extents.setdefault(kind, []).append((name, extent))
     if paged_names:
-        source.notes.append(
-            f"Only the first page or frame is read of: {format_truncated_list(paged_names)}."
-        )
+        listing = format_truncated_list(paged_names)
+        source.notes.append(f"Only the first page or frame is read of: {listing}.")
     value_ranges = {}
     for kind, members in extents.items():
         start, stop = infer_value_range([extent for _, extent in members], kind == "floats")
@@ -112,10 +110,7 @@ def _decode_listing(
     def decode_sample(index: int) -> None:
         item = items[index]
         if isinstance(item, np.ndarray):
-            signatures[index], digests[index] = (
-                compute_signature(item),
-                compute_digest(item),
-            )
+            signatures[index], digests[index] = compute_signature(item), compute_digest(item)
             pixels = config.pixels(item)
         else:
             with config.decode_image(item) as image:
@@ -144,9 +139,8 @@ def _decode_listing(
     targets = None
     if source.targets:
         targets, labels = source.targets.values[labels], compute_strata(source.targets)[labels]
-    samples = Split(
-        items, labels.astype("int32"), config, names, digests, signatures, targets=targets
-    )
+    labels = labels.astype("int32")
+    samples = Split(items, labels, config, names, digests, signatures, targets=targets)
     samples = _assign_groups(samples.take(is_readable), group_names[is_readable], source)
     return samples, split_names[is_readable]
 
@@ -305,9 +299,8 @@ def load_data(
             validation_size = max(1, min(5000, len(train) // 10, (train_size or len(train)) // 2))
         train, validation = divide(train, "validation", validation_size, seed)
     if earlier_splits:
-        train, validation, test = (
-            sort_by_digests(s, known_digests) for s in (train, validation, test)
-        )
+        parts = train, validation, test
+        train, validation, test = (sort_by_digests(part, known_digests) for part in parts)
     split_digests = {"train": train.digests, "validation": validation.digests, "test": test.digests}
     if not (train and test):
         raise ValueError(f"No training or no test image is left in {source}. Choose another --out.")

@@ -1,9 +1,11 @@
 """The command's output files, which never overwrite the user's and are not read as data."""
 
+import csv
 import hashlib
+import io
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from keras_selectaugment.data.sources import normalize_name
@@ -61,6 +63,15 @@ def save_output(path: Path, write: Callable[[Path], object]) -> Path:
             with (path.parent / MANIFEST).open("a", encoding="utf-8") as manifest:
                 print(entry, file=manifest)
     return path
+
+
+def save_text(path: Path, text: str) -> Path:
+    return save_output(path, lambda target: target.write_text(text, "utf-8"))
+
+
+def save_csv(path: Path, rows: Iterable[Iterable[object]], encoding: str, newline: str) -> Path:
+    csv.writer(buffer := io.StringIO(), lineterminator=newline).writerows(rows)
+    return save_output(path, lambda target: target.write_bytes(buffer.getvalue().encode(encoding)))
 
 
 def escape_cell(cell: str) -> str:

@@ -15,6 +15,8 @@ from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
 from keras_selectaugment.data.sources import Targets, format_truncated_list
 from keras_selectaugment.training.shuffling import Shuffler
 
+type Encoder = Callable[[Split], np.ndarray]  # from samples to the targets of `fit`
+
 # `StratifiedGroupKFold` loops over groups and folds in Python, so both counts are bounded.
 _MAX_BUNDLE_COUNT = 1000
 _MAX_FOLD_COUNT = 20
@@ -37,14 +39,12 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def columns(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
     def take(self, indices: np.ndarray | slice) -> "Split":
-        """Return the samples at `indices`."""
-        columns: dict[str, Any] = {
-            name: value[indices]
-            for name, value in vars(self).items()
-            if isinstance(value, np.ndarray)
-        }
-        return replace(self, **columns)
+        return replace(self, **{name: column[indices] for name, column in self.columns.items()})
 
     def sample(self, count: int, seed: int = 0) -> "Split":
         """Return a stratified random subset of at most `count` samples."""
@@ -61,9 +61,8 @@ class Split:
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """Return all images and their labels."""
-        return np.fromiter(
-            self.images(), ("uint8", self.decode_config.shape), len(self)
-        ), self.labels
+        image_dtype = "uint8", self.decode_config.shape
+        return np.fromiter(self.images(), image_dtype, len(self)), self.labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +106,8 @@ class Data:
 
     def join_splits(self, count: int = 3) -> Split:
         """Return the first `count` of the training, validation and test splits as one."""
-        parts = [vars(split) for split in self.splits.values()][:count]
-        names = [name for name, value in parts[0].items() if isinstance(value, np.ndarray)]
-        columns: dict[str, Any] = {n: np.concatenate([part[n] for part in parts]) for n in names}
+        parts = [split.columns for split in self.splits.values()][:count]
+        columns: dict[str, Any] = {n: np.concatenate([part[n] for part in parts]) for n in parts[0]}
         return replace(self.train, **columns)
 
     def check_is_classification(self, command: str) -> None:
@@ -134,15 +132,10 @@ class Data:
                 for name, column in zip(self.class_names, targets.T, strict=True)
             ]
             return f"The task is {self.task}: {format_truncated_list(columns, 20)}"
-        counts = np.transpose(
-            [
-                np.bincount(split.labels, minlength=self.num_classes)
-                for split in self.splits.values()
-            ]
-        )
+        counts = [np.bincount(s.labels, minlength=self.num_classes) for s in self.splits.values()]
         classes = [
             f"{name} ({train:,}/{validation:,}/{test:,})"
-            for name, (train, validation, test) in zip(self.class_names, counts, strict=True)
+            for name, train, validation, test in zip(self.class_names, *counts, strict=True)
         ]
         listing = format_truncated_list(classes, 20)
         return f"{self.num_classes} classes (training/validation/test images): {listing}"
@@ -282,21 +275,12 @@ class Batches(keras.utils.PyDataset):
     With one, full batches come in an order that depends only on it and on `shuffler.set_epoch`.
     """
 
-    def __init__(
-        self,
-        split: Split,
-        size: int,
-        encode: Callable[[Split], np.ndarray],
-        seed: int | None = None,
-    ) -> None:
+    def __init__(self, split: Split, size: int, encode: Encoder, seed: int | None = None) -> None:
         super().__init__()
-        self.split, self.encode, is_shuffled = split, encode, seed is not None
+        self.split, self.encode = split, encode
+        count, shuffle = len(split), seed is not None
         self.shuffler = Shuffler(
-            len(split),
-            min(size, len(split)),
-            seed or 0,
-            drop_remainder=is_shuffled,
-            shuffle=is_shuffled,
+            count, min(size, count), seed or 0, drop_remainder=shuffle, shuffle=shuffle
         )
 
     def __len__(self) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from keras_selectaugment.data.outputs import check_outside
 from keras_selectaugment.experiments.tables import TABLES, Grid, ResultTable, summarize_runs
 from keras_selectaugment.runs import Run, builders, plan
 from keras_selectaugment.runs.callbacks import EpochLogger
-from keras_selectaugment.runs.execution import Callbacks, get_pretraining_settings, train_model
+from keras_selectaugment.runs.execution import Callbacks, Log, get_pretraining_settings, train_model
 from keras_selectaugment.runs.settings import (
     LEARNED_SELECTORS,
     NO_POLICY,
@@ -61,7 +61,7 @@ def compare(
     seeds: Sequence[int] = (0, 1, 2),
     watch: bool = False,
     callbacks: Callbacks = (),
-    log: Callable[[str], object] = print,
+    log: Log = print,
     **options: Any,
 ) -> list[ResultTable]:
     """Train the tables' cells under `output_directory/runs`, and write the tables beside them.

@@ -1,6 +1,5 @@
 """A first run that needs no download: digits, whose labels many usual augmentations change."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from sklearn.datasets import load_digits
 from keras_selectaugment.files import write_atomically
 from keras_selectaugment.runs import Run, figures, pipeline
 from keras_selectaugment.runs.callbacks import EpochLogger
-from keras_selectaugment.runs.execution import Callbacks, train_model
+from keras_selectaugment.runs.execution import Callbacks, Log, train_model
 from keras_selectaugment.runs.exporting.artifact import save_export_samples, save_run_saved_model
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.settings import resolve_settings
@@ -28,7 +27,7 @@ def load_digit_arrays() -> dict[str, Any]:
 
 
 def run_demo(
-    directory: Path, epochs: int, seed: int, callbacks: Callbacks, log: Callable[[str], object]
+    directory: Path, epochs: int, seed: int, callbacks: Callbacks, log: Log
 ) -> list[tuple[str, str, str]]:
     """Train under three selectors, write the last run's outputs, and return the results' table."""
     data_path = directory / "digits.npz"  # The other commands can be tried on it too.
@@ -53,8 +52,7 @@ def run_demo(
         report, report_path = pipeline.write_report(run, model, data)
     log(f"\n{report.selector_report}")
     plots = {"ratio": figures.plot_ratios(runs), **figures.plot_selections(run, data)}
-    for line in figures.save_figures(plots.items(), directory):
-        log(line)
+    figures.save_figures(plots.items(), directory, log)
     log(f"Report: {report_path}\nSavedModel: {run.saved_model_path}")
     fixed_name = "autoaugment" if base.augmentation == "auto" else base.augmentation
     names = (fixed_name, "a shift alone", base.augmentation)

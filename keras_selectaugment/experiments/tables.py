@@ -1,6 +1,5 @@
 """The paper's tables: each row's overrides to the settings, and its results beside the paper's."""
 
-import csv
 import json
 import re
 import statistics
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keras_selectaugment.data import outputs
+from keras_selectaugment.data.outputs import save_csv, save_text
 from keras_selectaugment.runs import Run, settings
 from keras_selectaugment.runs.settings import PAPER_POOL, Settings
 
@@ -171,16 +170,9 @@ class ResultTable(NamedTuple):
         return "\n".join([f"## {self.title}", "", _escape_markdown(self.caption), "", *lines, ""])
 
     def save(self, stem: Path) -> "ResultTable":
-        def write_markdown(path: Path) -> None:
-            path.write_text(self.markdown, "utf-8")
-
-        def write_csv(path: Path) -> None:
-            # Without the byte-order mark, Excel misreads the "±" of the published values.
-            with path.open("w", encoding="utf-8-sig", newline="") as file:
-                csv.writer(file).writerows(self.numeric_rows)
-
-        markdown_path = outputs.save_output(stem.with_suffix(".md"), write_markdown)
-        csv_path = outputs.save_output(stem.with_suffix(".csv"), write_csv)
+        markdown_path = save_text(stem.with_suffix(".md"), self.markdown)
+        # Without the byte-order mark, Excel misreads the "±" of the published values.
+        csv_path = save_csv(stem.with_suffix(".csv"), self.numeric_rows, "utf-8-sig", "\r\n")
         return self._replace(paths=(markdown_path, csv_path))
 
 
@@ -200,9 +192,8 @@ def summarize_runs(
     metrics = {name: style for name, style in metrics.items() if name in first_result}
     header, headings = TABLES[table].header, [heading for heading, _, _ in metrics.values()]
     text_rows: list[list[str]] = [[*header, *headings]]
-    numeric_rows: list[list[str | float]] = [
-        [*header, *(heading + suffix for heading in headings for suffix in ("", " SD"))]
-    ]
+    numeric_headings = (heading + suffix for heading in headings for suffix in ("", " SD"))
+    numeric_rows: list[list[str | float]] = [[*header, *numeric_headings]]
     for row, runs in rows:
         text_rows.append(list(row.labels))
         numeric_rows.append(list(row.labels))

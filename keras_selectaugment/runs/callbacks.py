@@ -58,10 +58,8 @@ class RunRecorder(keras.callbacks.TerminateOnNaN):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         now = time.monotonic()
-        durations = {
-            "seconds": now - self.start_time,
-            "cpu_seconds": time.process_time() - self.start_cpu_time,
-        }
+        durations = {"seconds": now - self.start_time}
+        durations["cpu_seconds"] = time.process_time() - self.start_cpu_time
         # The last update can make the weights non-finite although every loss was finite.
         last_weight = keras.ops.convert_to_numpy(self.model.trainable_weights[-1])
         self._check_finite(logs["loss"], logs.get("val_loss", 0), last_weight.sum())
@@ -102,19 +100,14 @@ class StoredSelectionLog(SelectionLog):
         settings = run.settings
         batch_size = min(settings.batch_size, len(data.train))
         samples = data.train.sample(min(max(256, 8 * batch_size), 1024))
-        images, targets = (
-            samples.arrays()[0],
-            build_task(settings, data.class_names).build_encoder(data.train)(samples),
-        )
+        encode = build_task(settings, data.class_names).build_encoder(data.train)
         # A snapshot augments every sample eagerly, which a run of few epochs would notice.
         snapshot_count = min(10, math.ceil((settings.epochs - run.start_epoch) / 4))
-        super().__init__(images, targets, batch_size, snapshot_count)
+        super().__init__(samples.arrays()[0], encode(samples), batch_size, snapshot_count)
         self.directory, self.start_epoch = run.selection_directory, run.start_epoch
+        advice = "Remove it: only figures need it."
         for epoch, path in list_epoch_files(self.directory).items():
-            with (
-                explain_load_errors(path, "Remove it: only figures need it."),
-                np.load(path) as npz,
-            ):
+            with explain_load_errors(path, advice), np.load(path) as npz:
                 # The keys count from the current schedule's start, so earlier ones are negative.
                 self.snapshots[epoch - self.start_epoch] = Snapshot(**npz)
 

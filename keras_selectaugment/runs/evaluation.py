@@ -48,9 +48,8 @@ def load_scores(run: Run, split: Split, model: keras.Model | None = None) -> Sco
 
 def _format_metric(scores: BaseScores, mask: Any = slice(None)) -> str:
     subset = type(scores)(*(field[mask] for field in vars(scores).values()))
-    return (
-        f"the {scores.metric_name} is {next(iter(subset.metrics.values())):{scores.metric_format}}"
-    )
+    value = next(iter(subset.metrics.values()))
+    return f"the {scores.metric_name} is {value:{scores.metric_format}}"
 
 
 def _describe_scores(
@@ -129,11 +128,6 @@ def build_report(
     )
 
 
-def save_report(report: RunReport, path: Path) -> Path:
-    """Write the page, and return its path, which is numbered if `path` holds a user's file."""
-    return outputs.save_output(path, lambda target: target.write_text(report.to_html(), "utf-8"))
-
-
 def evaluate_run(
     run: Run, source: str, output_path: Path | None = None, **layout: Any
 ) -> tuple[RunReport, Path]:
@@ -153,4 +147,4 @@ def evaluate_run(
         listing = format_truncated_list(split.names[leak_mask])
         description.append(f"Duplicates of training or validation images: {listing}.")
     report = build_report(run, model, split, score_run(run, split, model), leak_mask, description)
-    return report, save_report(report, path)
+    return report, outputs.save_text(path, report.to_html())

@@ -85,9 +85,8 @@ def _start_from_head(
     Return the validation scores of a head that was fitted without them, which `model` then has.
     """
     settings, task, split = run.settings, run.task, _sample_validation(data)
-    may_use_test = not (
-        is_comparison or data.has_own_test or settings.train_size or settings.test_size
-    )
+    has_fixed_test = data.has_own_test or settings.train_size or settings.test_size
+    may_use_test = not (is_comparison or has_fixed_test)
     outcome, features = linear_head.build_head_outcome(model, run, data, task, may_use_test)
     head, scores = linear_head.fit_head(features[: len(data.train)], data.train, task), None
     if split:
@@ -113,10 +112,8 @@ def _finish_run(
     """Calibrate `model` and store it, unless the stored model's validation scores are as good."""
     task, settings, split = run.task, run.settings, _sample_validation(data)
     _rescale_outputs(model.classifier, *task.compute_target_transform(data.train))
-    network, summary = (
-        inference.build_network(model.classifier),
-        _summarize_training(model, history),
-    )
+    network = inference.build_network(model.classifier)
+    summary = _summarize_training(model, history)
     previous, parts = run.result if run.has_result else {}, []
     record = {key: value for key, value in previous.items() if key.startswith("probe_")}
     if split:
@@ -124,20 +121,15 @@ def _finish_run(
         scale, offset = task.calibrate(outputs, split) if settings.calibrate else (1.0, 0.0)
         scores, parts = task.score(scale * outputs + offset, split), [(features, split.groups)]
         if stored_scores:
-            keys = [
-                each.get_ranking_key(settings.balance_classes) for each in (scores, stored_scores)
-            ]
-            if keys[0] <= keys[1]:
-                kept = {
-                    "kept": "earlier" if run.model_epochs else "probe",
-                    "model_epochs": run.model_epochs,
-                }
-                return run.save_result(previous | summary | kept)
+            balanced = settings.balance_classes
+            if scores.get_ranking_key(balanced) <= stored_scores.get_ranking_key(balanced):
+                kept = "earlier" if run.model_epochs else "probe"
+                summary |= {"kept": kept, "model_epochs": run.model_epochs}
+                return run.save_result(previous | summary)
             record["kept"] = "trained"
         _rescale_outputs(model.classifier, scale, offset)
-        record |= _record_validation(scores) | (
-            {"temperature": 1 / scale} if settings.calibrate else {}
-        )
+        record |= _record_validation(scores)
+        record |= {"temperature": 1 / scale} if settings.calibrate else {}
     elif run.start_epoch:  # Nothing shows which model is better, so both are kept.
         with write_run_file(run.path / f"model-epoch-{run.start_epoch}.keras") as temporary_path:
             shutil.copyfile(run.model_path, temporary_path)
@@ -166,9 +158,8 @@ def _fit_model(
             class_weight = dict(zip(data.train.labels.tolist(), weights.tolist(), strict=True))
         if data.validation:
             validation_batches = Batches(data.validation, batches.shuffler.batch_size, encode)
-        selection_logs = (
-            [StoredSelectionLog(run, data)] if watch and data.task == "classification" else []
-        )
+        logs_selections = watch and data.task == "classification"
+        selection_logs = [StoredSelectionLog(run, data)] if logs_selections else []
         model.fit(
             batches,
             epochs=epochs,
@@ -231,9 +222,8 @@ def train_model(
             with explain_load_errors(run.model_path, "Train again in another --out."):
                 model.load_weights(run.model_path)
             if split := _sample_validation(data):
-                scores, _ = inference.score_split(
-                    inference.build_network(model.classifier), task, split
-                )
+                network = inference.build_network(model.classifier)
+                scores, _ = inference.score_split(network, task, split)
         elif settings.head_first:
             log(plan.describe_head(settings, data, run))
             scores = _start_from_head(model, run, data, is_comparison, log)

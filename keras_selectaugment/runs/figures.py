@@ -1,6 +1,6 @@
 """The figures of one run, and a preview of its augmentation."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from keras_selectaugment.data import Data, outputs
 from keras_selectaugment.runs import builders
 from keras_selectaugment.runs.callbacks import StoredSelectionLog
 from keras_selectaugment.runs.directory.run import Run
+from keras_selectaugment.runs.execution import Log
 from keras_selectaugment.runs.plan import load_run_data
 from keras_selectaugment.runs.settings import Settings, resolve_settings
 from keras_selectaugment.runs.tasks import build_task
@@ -79,8 +80,8 @@ def save_preview(path: Path, run: Run | None, recipe: str | None = None, **optio
     return outputs.save_output(path, plots["preview"].savefig)
 
 
-def save_figures(figures: Iterable[tuple[str, Figure]], directory: Path) -> Iterator[str]:
-    """Write each named figure as a PNG file, and yield a message with its path."""
+def save_figures(figures: Iterable[tuple[str, Figure]], directory: Path, log: Log) -> None:
+    """Write each named figure as a PNG file, and log its path."""
     for name, figure in figures:
         path = outputs.save_output(directory.expanduser() / f"{name}.png", figure.savefig)
-        yield f"Figure: {path}"
+        log(f"Figure: {path}")

@@ -34,6 +34,7 @@ class References(NamedTuple):
 
 
 def _normalize(features: Tensor) -> Tensor:
+    features = ops.convert_to_tensor(features)
     return features * ops.rsqrt(ops.sum(ops.square(features), axis=1, keepdims=True) + 1e-12)
 
 
@@ -43,14 +44,12 @@ def build_references(*parts: tuple[np.ndarray, np.ndarray]) -> tuple[References,
     A part is features and their groups, in random order. The threshold accepts nearly all of each.
     """
     features, groups = (array[:MAX_REFERENCE_COUNT] for array in parts[0])
-    features = ops.convert_to_numpy(_normalize(ops.convert_to_tensor(features)))
+    features = ops.convert_to_numpy(_normalize(features))
     similarities = []
     for queries, query_groups in parts:
-        products = ops.convert_to_numpy(_normalize(ops.convert_to_tensor(queries))) @ features.T
+        products = ops.convert_to_numpy(_normalize(queries)) @ features.T
         similarities.append(products.max(1, where=query_groups[:, None] != groups, initial=-1))
-    quantiles = [
-        np.quantile(each, UNKNOWN_FRACTION, method="lower") for each in similarities if len(each)
-    ]
+    quantiles = [np.quantile(s, UNKNOWN_FRACTION, method="lower") for s in similarities if len(s)]
     threshold = float(min(quantiles)) - 1e-4  # the margin is for rounding
     return References(features, threshold), similarities[0] < threshold
 
@@ -111,6 +110,6 @@ def score_split(
         samples = split.take(slice(start, start := start + len(batch["outputs"])))
         parts.append(task.score(batch["outputs"], samples))
         if references:
-            flags.append(references.flag_unknown(ops.convert_to_tensor(batch["features"])))
+            flags.append(references.flag_unknown(batch["features"]))
     unknown_mask = np.concatenate(list(map(ops.convert_to_numpy, flags))) if flags else None
     return task.scores_type.concatenate(parts), unknown_mask

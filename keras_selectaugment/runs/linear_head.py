@@ -4,6 +4,8 @@ With few images it is about as good as fine-tuning, and otherwise it is where fi
 (Kumar et al. 2022).
 """
 
+import math
+
 import keras
 import numpy as np
 from keras import ops
@@ -71,9 +73,8 @@ def cross_validate_head(features: np.ndarray, samples: Split, task: RunTask) -> 
     def fit_fold(indices: np.ndarray) -> LinearModel:
         return fit_head(features[indices], samples.take(indices), task)
 
-    return task.score(
-        predict_out_of_fold(fit_fold, features, samples.labels, samples.groups), samples
-    )
+    outputs = predict_out_of_fold(fit_fold, features, samples.labels, samples.groups)
+    return task.score(outputs, samples)
 
 
 def build_head_outcome(
@@ -91,15 +92,11 @@ def build_head_outcome(
     order = split_stratified(trained.labels, 0)[:MAX_FIT_SAMPLES]
     references, unknown_mask = inference.build_references((features[order], trained.groups[order]))
     if is_cross_validated:
-        scores, unknown_mask = (
-            cross_validate_head(features, samples, task),
-            unknown_mask[np.argsort(order)],
-        )
+        scores = cross_validate_head(features, samples, task)
+        unknown_mask = unknown_mask[np.argsort(order)]
     else:
         scores = task.score(head(features[count:]), data.test)
-        unknown_mask = ops.convert_to_numpy(
-            references.flag_unknown(ops.convert_to_tensor(features[count:]))
-        )
+        unknown_mask = ops.convert_to_numpy(references.flag_unknown(features[count:]))
     record = {"kept": "probe", "model_epochs": 0, "is_cross_validated": is_cross_validated}
     return Outcome(model, trained, references, scores, unknown_mask, record), features
 
@@ -111,15 +108,11 @@ def initialize_last_layer(
     source, layers = inference.find_last_layer(classifier), flatten_layers(classifier)
     if any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers):
         # Training normalizes with batch statistics, and so computes other features.
-        samples = data.train.sample(MAX_FIT_SAMPLES)
-        batches = np.array_split(
-            np.arange(len(samples)), -(-len(samples) // task.settings.batch_size)
-        )
-        features = (
-            source.extract_features(
-                lambda x: classifier(x, training=True), images.astype("float32")
-            )[1]
-            for images, _ in (samples.take(indices).arrays() for indices in batches)
-        )
-        head = fit_head(np.vstack(list(map(ops.convert_to_numpy, features))), samples, task)
+        samples, features = data.train.sample(MAX_FIT_SAMPLES), []
+        batch_count = math.ceil(len(samples) / task.settings.batch_size)
+        for indices in np.array_split(np.arange(len(samples)), batch_count):
+            images = samples.take(indices).arrays()[0].astype("float32")
+            _, batch = source.extract_features(lambda x: classifier(x, training=True), images)
+            features.append(ops.convert_to_numpy(batch))
+        head = fit_head(np.vstack(features), samples, task)
     source.layer.set_weights(head)

@@ -14,7 +14,7 @@ import numpy as np
 from keras_selectaugment.analysis.audit import audit_data
 from keras_selectaugment.analysis.report_page import RunReport
 from keras_selectaugment.data import Data
-from keras_selectaugment.data.outputs import check_outside
+from keras_selectaugment.data.outputs import check_outside, save_text
 from keras_selectaugment.runs import evaluation, figures, plan
 from keras_selectaugment.runs.callbacks import EpochLogger
 from keras_selectaugment.runs.directory.run import Run
@@ -48,8 +48,7 @@ def _write_outputs(run: Run, model: keras.Model, data: Data, log: Log) -> None:
     if run.trained_epochs:
         plots = {"ratio": figures.plot_ratios({run.path.resolve().name: run})}
         plots |= figures.plot_selections(run, data)
-        for line in figures.save_figures(plots.items(), run.path / "figures"):
-            log(line)
+        figures.save_figures(plots.items(), run.path / "figures", log)
     if not (run.path / _AUDIT_PAGE).exists():
         _write_audit(run, data, log)
 
@@ -64,7 +63,7 @@ def write_report(run: Run, model: keras.Model, data: Data) -> tuple[RunReport, P
     report = evaluation.build_report(run, model, split, scored, leak_mask, data.describe(), prefix)
     if (run.path / _AUDIT_PAGE).exists():
         report = replace(report, audit_url=_AUDIT_PAGE)
-    return report, evaluation.save_report(report, run.report_path)
+    return report, save_text(run.report_path, report.to_html())
 
 
 def _prepare_run(
@@ -148,10 +147,8 @@ def train(
                 log("The linear head has no augmentation, so it needs no baseline.")
             elif baseline:
                 log("The baseline, without augmentation:")
-                baseline_run = Run(run.path / "baseline")
-                train_model(
-                    get_baseline_settings(settings), baseline_run, dataset, callbacks, False
-                )
+                settings, baseline_run = get_baseline_settings(settings), Run(run.path / "baseline")
+                train_model(settings, baseline_run, dataset, callbacks, watch=False)
         finally:  # Whatever has failed, the report gives the stored model's accuracy.
             report, path = write_report(run, model, dataset)
             if on_report:

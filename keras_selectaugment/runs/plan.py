@@ -77,23 +77,19 @@ def load_run_data(
             return SCRATCH_IMAGE_SIZE
         fraction = FEATURE_FRACTION if settings.epochs else HEAD_ONLY_FRACTION
         flops = fraction * BUDGETS[hardware or detect_hardware()] / sample_count
-        return max(
-            (s for s in IMAGE_SIZES if _count_forward_flops(s) <= flops), default=IMAGE_SIZES[0]
-        )
+        affordable_sizes = [size for size in IMAGE_SIZES if _count_forward_flops(size) <= flops]
+        return max(affordable_sizes, default=IMAGE_SIZES[0])
 
     options = {name: getattr(settings, name) for name in (*LAYOUT_OPTIONS, "resize", "keep_groups")}
+    options["max_image_size"] = compute_max_size
     sizes = settings.train_size, settings.validation_size, settings.test_size
 
     def load(image_size: int | None) -> Data:
-        return load_data(
-            settings.data, image_size, *sizes, max_image_size=compute_max_size, **options
-        )
+        return load_data(settings.data, image_size, *sizes, **options)
 
     if run is not None and run.exists and not run.is_restartable:
-        config = run.decode_config
-        options["decode_config"] = replace(
-            config, shape=config.shape or load(settings.image_size).shape
-        )
+        shape = run.decode_config.shape or load(settings.image_size).shape
+        options["decode_config"] = replace(run.decode_config, shape=shape)
         if is_update or run.is_updated:
             options["earlier_splits"] = run.read_arrays("splits")
         return load(None)
@@ -132,9 +128,8 @@ def apply_plan(settings: Settings, data: Data, hardware: str | None = None) -> S
     resolution = settings.image_size or max(side, MIN_RESOLUTION)
     if side <= SMALL_IMAGE_SIZE:
         blocks, flops = dinov2.BLOCK_COUNT, max(budget, SMALL_IMAGE_MIN_FLOPS)
-        choices = (
-            {"learning_rate": SMALL_IMAGE_LEARNING_RATE} if settings.optimizer == "lamb" else {}
-        )
+        is_lamb = settings.optimizer == "lamb"
+        choices = {"learning_rate": SMALL_IMAGE_LEARNING_RATE} if is_lamb else {}
     else:
         blocks, flops = LARGE_IMAGE_TRAINED_BLOCKS, budget
         choices = {"batch_size": LARGE_IMAGE_BATCH_SIZE}

@@ -66,9 +66,8 @@ class Predictor:
         self.classifier, self.class_names = self.model.classifier, run.class_names
         self.reading = run.decode_config
         self.network = inference.build_network(self.classifier, self.task, run.references)
-        self.output_names = [
-            n for n in (self.task.output_name, "unknown") if n in self.network.output
-        ]
+        names = self.task.output_name, "unknown"
+        self.output_names = [name for name in names if name in self.network.output]
 
     def __call__(
         self, *paths: PathLike, top_k: int | Literal["all"] | None = None
@@ -83,9 +82,8 @@ class Predictor:
             raise ValueError(f"`top_k` must be a positive integer or 'all'. Received: {top_k!r}")
         if (channels := self.reading.shape[2]) not in (1, 3):
             raise ValueError(f"The run takes {channels} channels, and image files have 1 or 3.")
-        return self._predict_files(
-            _list_images(paths), len(self.class_names) if top_k == "all" else top_k
-        )
+        class_count = len(self.class_names) if top_k == "all" else top_k
+        return self._predict_files(_list_images(paths), class_count)
 
     def _predict_files(self, files: Iterator[Path], top_k: int | None) -> Iterator[Prediction]:
         files, prefetched_files = itertools.tee(files)

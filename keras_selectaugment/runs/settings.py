@@ -19,10 +19,8 @@ PAPER_POOL = "mixup+cutmix+cutout+autoaugment"
 
 RATIO_POOL_SELECTORS = ("paper", "only_parent")
 LEARNED_SELECTORS = ("adaptive", *RATIO_POOL_SELECTORS, "only_child", "online_rl")
-NO_POLICY: dict[str, Any] = {
-    **dict.fromkeys(("policy", "pretrain_beside", "pretrain_epochs")),
-    "freeze_policy": False,
-}
+NO_POLICY: dict[str, Any] = dict.fromkeys(("policy", "pretrain_beside", "pretrain_epochs"))
+NO_POLICY["freeze_policy"] = False
 AUTOAUGMENT_OPTIONS = ("autoaugment_policy", "cutout_after_policy", "sub_policies", "randomize")
 LAYOUT_OPTIONS = tuple(field.name for field in fields(DirectoryLayout))
 
@@ -34,11 +32,9 @@ _CHOICES = {
 }
 # The inclusive minimum and the exclusive maximum of each numeric field.
 _RANGES = {
-    **dict.fromkeys(("batch_size", "intervals"), (1, math.inf)),
-    **dict.fromkeys(("pretrain_epochs", "sub_policies"), (1, math.inf)),
-    **dict.fromkeys(
-        ("epochs", "padding", "weight_decay", "learning_rate", "clip_norm"), (0, math.inf)
-    ),
+    **dict.fromkeys(("batch_size", "intervals", "pretrain_epochs", "sub_policies"), (1, math.inf)),
+    **dict.fromkeys(("epochs", "padding"), (0, math.inf)),
+    **dict.fromkeys(("weight_decay", "learning_rate", "clip_norm"), (0, math.inf)),
     **dict.fromkeys(("warmup", "label_smoothing"), (0, 1)),
     "seed": (0, 2**31),
     "trained_blocks": (0, dinov2.BLOCK_COUNT + 1),
@@ -179,15 +175,9 @@ class Settings:
             raise ValueError(f"Selector {self.selector!r} has no policy to load or pre-train.")
 
 
-def _make_recipe(
-    network: str, learning_rate: float, weight_decay: float, epochs: int
-) -> dict[str, Any]:
-    return {
-        "network": network,
-        "learning_rate": learning_rate,
-        "weight_decay": weight_decay,
-        "epochs": epochs,
-    }
+def _make_recipe(network: str, rate: float, weight_decay: float, epochs: int) -> dict[str, Any]:
+    schedule = {"learning_rate": rate, "weight_decay": weight_decay, "epochs": epochs}
+    return {"network": network, **schedule}
 
 
 RECIPES: dict[str, dict[str, Any]] = {

@@ -1,6 +1,6 @@
 """What a run's task determines: its targets, loss, calibration, scores and predictions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,7 +16,7 @@ from keras_selectaugment.analysis.scores import (
     compute_balanced_weights,
     fit_temperature,
 )
-from keras_selectaugment.data import Split
+from keras_selectaugment.data.splits import Encoder, Split
 from keras_selectaugment.runs.settings import Settings
 
 type Transform = tuple[Any, Any]  # a scale and an offset, for all outputs or for each
@@ -39,7 +39,7 @@ class RunTask:
             return split.targets
         return (split.labels[:, None] == np.arange(len(self.names))).astype("float32")
 
-    def build_encoder(self, train: Split) -> Callable[[Split], np.ndarray]:
+    def build_encoder(self, train: Split) -> Encoder:
         """Return a function for the targets of `fit`. Keras smooths only one-hot labels."""
         return self.encode_targets if self.settings.label_smoothing else lambda split: split.labels
 
@@ -82,7 +82,7 @@ class MultiLabelTask(RunTask):
     scores_type, declaration = TagScores, tasks.Classification()
     activation = staticmethod(keras.activations.sigmoid)
 
-    def build_encoder(self, train: Split) -> Callable[[Split], np.ndarray]:
+    def build_encoder(self, train: Split) -> Encoder:
         return self.encode_targets
 
     def build_compile_arguments(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class RegressionTask(RunTask):
     scores_type, declaration, output_name = RegressionScores, tasks.Regression(), "values"
     activation = staticmethod(keras.activations.linear)
 
-    def build_encoder(self, train: Split) -> Callable[[Split], np.ndarray]:
+    def build_encoder(self, train: Split) -> Encoder:
         std, mean = self.compute_target_transform(train)
         return lambda split: (split.targets - mean) / std
 

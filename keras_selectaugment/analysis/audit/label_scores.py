@@ -74,9 +74,8 @@ def _fit_noise_model(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         likelihoods = _compute_likelihoods(softmax(scale * logits, axis=1), labels, error_rate)
         return -np.log(likelihoods.sum(axis=0)).mean()
 
-    return np.exp(
-        minimize(compute_loss, np.log([5, 0.05]), bounds=np.log([(0.1, 100), ERROR_RATE_BOUNDS])).x
-    )
+    bounds = np.log([(0.1, 100), ERROR_RATE_BOUNDS])
+    return np.exp(minimize(compute_loss, np.log([5, 0.05]), bounds=bounds).x)
 
 
 def score_labels(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> LabelScores:
@@ -93,9 +92,8 @@ def score_labels(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -
         return fit_ridge(features[indices], targets[labels[indices]], weights, L2_PENALTY)
 
     logits = predict_out_of_fold(fit_model, features, labels, groups).astype("float64")
-    is_scored = (
-        np.bincount(np.unique([labels, groups], axis=1)[0].astype(int))[labels] >= MIN_CLASS_SIZE
-    )
+    group_counts = np.bincount(np.unique([labels, groups], axis=1)[0].astype(int))
+    is_scored = group_counts[labels] >= MIN_CLASS_SIZE
     subset = np.flatnonzero(is_scored)[:: len(labels) // 5000 + 1]
     scale, error_rate = _fit_noise_model(logits[subset], labels[subset]) if len(subset) else (0, 0)
     probabilities = softmax(scale * logits, axis=1)

@@ -1,6 +1,5 @@
 """An audit's findings, each about one sample, as lines of text, `audit.csv` and `audit.html`."""
 
-import csv
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from keras_selectaugment.analysis.audit.label_scores import score_labels
 from keras_selectaugment.analysis.pages import render_page, render_pixels
 from keras_selectaugment.analysis.scores import format_row
 from keras_selectaugment.data import Data
-from keras_selectaugment.data.outputs import escape_cell, save_output
+from keras_selectaugment.data.outputs import escape_cell, save_csv, save_text
 
 LABEL_CONFLICT, LEAK, SUSPECT_LABEL, REDUNDANCY = range(4)
 """The severities, worst first."""
@@ -54,11 +53,10 @@ class Finding(NamedTuple):
 def _list_samples(data: Data, split_name: str) -> Iterator[Sample]:
     split = data.splits[split_name]
     for index, (name, label) in enumerate(zip(split.names, split.labels, strict=True)):
-        text = (
-            data.class_names[label]
-            if split.targets is None
-            else format_row(split.targets[index], data.class_names)
-        )
+        if split.targets is None:
+            text = data.class_names[label]
+        else:
+            text = format_row(split.targets[index], data.class_names)
         yield Sample(str(name), split_name, text, index, split.digests[index])
 
 
@@ -145,16 +143,9 @@ class Audit:
         """Write `audit.csv` and `audit.html` to `directory`, and return their paths."""
         directory = Path(directory).expanduser()
         page = render_page("Data audit", self._render_body())
-        return (
-            save_output(directory / "audit.csv", self._write_csv),
-            save_output(directory / "audit.html", lambda path: path.write_text(page, "utf-8")),
-        )
-
-    def _write_csv(self, path: Path) -> None:
-        with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(COLUMNS)
-            writer.writerows(map(escape_cell, finding.cells) for finding in self.findings)
+        rows = [COLUMNS, *(map(escape_cell, finding.cells) for finding in self.findings)]
+        table_path = save_csv(directory / "audit.csv", rows, "utf-8", "\n")
+        return table_path, save_text(directory / "audit.html", page)
 
     def _render_body(self) -> Iterator[str]:
         yield "<h1>Data audit</h1>"

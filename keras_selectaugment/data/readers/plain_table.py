@@ -144,9 +144,8 @@ class LabelTable:
         matches = _find_file_columns(cells, index, self.path)
         names = list(matches)
         counters = [name for name in names if _is_line_counter(cells[name])]
-        named = [
-            n for n in cells if _matches(_FILE_NAME, n) and 2 * cells[n].nunique() > len(cells)
-        ]
+        named = [name for name in cells if _matches(_FILE_NAME, name)]
+        named = [name for name in named if 2 * cells[name].nunique() > len(cells)]
         if named:
             names = [name for name in names if name in named or name not in counters]
         if names and (matches[names].nunique(axis=1) <= 1).all():

@@ -10,6 +10,7 @@ _PATTERNS = {
     "unlabelled": r"unlabell?ed|pred(ict(ion)?)?|inference|submission",
 }
 _FILLER = r"(data)?(set|split|image|img|file|folder|label)?s?"
+_SPLIT_WORDS = {split: re.compile(f"({words}){_FILLER}") for split, words in _PATTERNS.items()}
 
 
 @lru_cache(4096)
@@ -19,9 +20,7 @@ def parse_split_name(name: str) -> tuple[str | None, tuple[str, ...]]:
     name = re.sub(r"(?i)(h[eo]ld)[\W_]*(out)", r"\1\2", name)
     splits, other_words = [], []
     for word in re.findall("[a-z]+", name.lower()):
-        matches = [
-            s for s, pattern in _PATTERNS.items() if re.fullmatch(f"({pattern}){_FILLER}", word)
-        ]
+        matches = [split for split, pattern in _SPLIT_WORDS.items() if pattern.fullmatch(word)]
         splits += matches
         if not matches and not re.fullmatch(_FILLER, word):
             other_words.append(word)

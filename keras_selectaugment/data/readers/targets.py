@@ -61,9 +61,7 @@ def _find_separator(labels: set[str]) -> str | None:
         counts = Counter(tokens.values())
         # In "clear primary" and "clear primary water", no token needs to occur alone.
         has_more_labels_than_tokens = len(labels) > len(frozenset().union(*counts))
-        extensions = [
-            words for words in tokens.values() if any(words - {w} in counts for w in words)
-        ]
+        extensions = [each for each in tokens.values() if any(each - {w} in counts for w in each)]
         is_combinatorial = has_more_labels_than_tokens and 3 * len(extensions) > len(labels)
         if is_combinatorial or any(
             len(words) > 1 and (words <= labels or count > 1) for words, count in counts.items()

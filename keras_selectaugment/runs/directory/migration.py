@@ -32,16 +32,12 @@ def _migrate_format_1(stored: dict[str, Any], directory: Path) -> dict[str, Any]
 
 def _migrate_format_2(stored: dict[str, Any]) -> dict[str, Any]:
     added = {"keep_groups": False, "resize": "crop", "balance_classes": False, "calibrate": False}
-    changed_defaults = [
-        *("pretrained", "head_first", "epochs", "optimizer"),
-        *("learning_rate", "weight_decay", "label_smoothing"),
-    ]
+    changed_defaults = ["pretrained", "head_first", "epochs", "optimizer"]
+    changed_defaults += ["learning_rate", "weight_decay", "label_smoothing"]
     inferred = [*stored["settings"].get("inferred", ()), *added, *changed_defaults]
-    return stored | {
-        "settings": stored["settings"] | added | {"inferred": inferred},
-        "reading": stored["reading"]
-        | {"resize": "crop", "jpeg_draft": True, "invert_white_is_zero": False},
-    }
+    settings = stored["settings"] | added | {"inferred": inferred}
+    reading = {"resize": "crop", "jpeg_draft": True, "invert_white_is_zero": False}
+    return stored | {"settings": settings, "reading": stored["reading"] | reading}
 
 
 def migrate_settings(stored: Any, path: Path) -> dict[str, Any]:

@@ -38,6 +38,7 @@ from keras_selectaugment.runs.tasks import RunTask, build_task
 
 _SCHEDULE_FIELDS = {"epochs", "milestones", "learning_rate"}
 _UPDATE_INPUTS = {"settings.json", "class_names.json", "features.npz", "splits.npz", ".lock"}
+_UNARCHIVED_PATTERNS = ("earlier-*", ".lock", f"{TEMPORARY_PREFIX}*", "features.npz")
 
 
 class Outcome(NamedTuple):
@@ -180,11 +181,9 @@ class Run:
     @property
     def trained_epochs(self) -> int:
         """The number of epochs up to the end of the last completed schedule."""
-        return (
-            int(self.result.get("epochs", self.start_epoch or self.settings.epochs))
-            if self.has_result
-            else 0
-        )
+        if not self.has_result:
+            return 0
+        return int(self.result.get("epochs", self.start_epoch or self.settings.epochs))
 
     @property
     def model_epochs(self) -> int:
@@ -271,11 +270,8 @@ class Run:
         keeps_head = self.has_result and settings.epochs == self.trained_epochs == 0
         has_ended = self.is_finished or self._divergence_marker.exists()
         adds_epochs = has_ended and settings.epochs > self.trained_epochs
-        if (
-            allow_extension
-            and differences.keys() <= _SCHEDULE_FIELDS
-            and (adds_epochs or keeps_head)
-        ):
+        changes_only_schedule = differences.keys() <= _SCHEDULE_FIELDS
+        if allow_extension and changes_only_schedule and (adds_epochs or keeps_head):
             return True
         advice = "Choose another --out."
         if "data" in differences and self.read_arrays("splits"):
@@ -315,19 +311,13 @@ class Run:
 
     def start_update(self, settings: Settings, data: Data) -> Path:
         """Move the run to a new subdirectory, and start it again on `data`. Return that path."""
-        if reasons := [v for k, v in self._find_differences(settings).items() if k != "epochs"]:
-            raise FileExistsError(
-                f"--update changes only the data of {self.path}: {'; '.join(reasons)}."
-            )
+        differences = self._find_differences(settings)
+        if reasons := "; ".join(text for name, text in differences.items() if name != "epochs"):
+            raise FileExistsError(f"--update changes only the data of {self.path}: {reasons}.")
         earlier = {path.name for path in self.path.glob("earlier-*")}
-        name = next(
-            f"earlier-{n}"
-            for n in itertools.count(len(earlier) + 1)
-            if f"earlier-{n}" not in earlier
-        )
-        ignored = shutil.ignore_patterns(
-            "earlier-*", ".lock", f"{TEMPORARY_PREFIX}*", "features.npz"
-        )
+        names = (f"earlier-{number}" for number in itertools.count(len(earlier) + 1))
+        name = next(name for name in names if name not in earlier)
+        ignored = shutil.ignore_patterns(*_UNARCHIVED_PATTERNS)
         with write_run_file(self.path / name) as temporary_path:
             shutil.copytree(self.path, temporary_path, symlinks=True, ignore=ignored)
         (self.path / "result.json").unlink(missing_ok=True)

@@ -84,10 +84,9 @@ def _load_samples(run: Run, data: str | None) -> np.ndarray:
     settings = run.settings
     layout = {} if data else {name: getattr(settings, name) for name in LAYOUT_OPTIONS}
     layout["task"] = settings.task or "classification"
+    source = data or settings.data
     try:
-        split, _ = load_evaluation_data(
-            data or settings.data, run.decode_config, run.class_names, **layout
-        )
+        split, _ = load_evaluation_data(source, run.decode_config, run.class_names, **layout)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error} Pass --data, to verify the export on.") from error
     return split.sample(SAMPLE_COUNT).arrays()[0]
@@ -106,9 +105,8 @@ def _measure_artifact(
         start = time.perf_counter()
         actual[index] = classify(image[None])[0]
         durations.append(time.perf_counter() - start)
-    actual, expected = (
-        each / predictor.task.get_output_unit(expected) for each in (actual, expected)
-    )
+    unit = predictor.task.get_output_unit(expected)
+    actual, expected = actual / unit, expected / unit
     differences = np.abs(actual - expected).max(axis=1)
     margins = expected.max(axis=1) - expected[np.arange(len(images)), actual.argmax(axis=1)]
     result = ExportResult(
@@ -126,10 +124,8 @@ def _measure_artifact(
 def _check_agreement(result: ExportResult, changed_fraction: float, quantize: bool) -> None:
     agrees = result.max_difference <= MAX_DIFFERENCE
     if quantize:
-        agrees = (
-            result.mean_difference <= MAX_QUANTIZED_MEAN_DIFFERENCE
-            and changed_fraction <= MAX_QUANTIZED_CHANGED_FRACTION
-        )
+        agrees = result.mean_difference <= MAX_QUANTIZED_MEAN_DIFFERENCE
+        agrees &= changed_fraction <= MAX_QUANTIZED_CHANGED_FRACTION
     if not agrees:
         advice = " Export without --quantize." if quantize else ""
         raise ValueError(

@@ -42,10 +42,8 @@ def _quantize_weights(graph: onnx.GraphProto) -> None:
         axis = 0 if kernel.ndim == 4 else kernel.ndim - 1
         other_axes = tuple(index for index in range(kernel.ndim) if index != axis)
         scale = np.maximum(np.abs(kernel).max(other_axes, keepdims=True) / 127, np.float32(1e-12))
-        parts = {
-            f"{name}/int8": np.rint(kernel / scale).astype("int8"),
-            f"{name}/scale": scale.ravel(),
-        }
+        quantized = np.rint(kernel / scale).astype("int8")
+        parts = {f"{name}/int8": quantized, f"{name}/scale": scale.ravel()}
         graph.initializer.remove(initializer)
         graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in parts.items())
         graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", [*parts], [name], axis=axis))

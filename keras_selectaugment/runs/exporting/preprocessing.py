@@ -54,9 +54,8 @@ def _list_blocks(contents: Any, start: Any, get_length: Callable[[Any], Any]) ->
         return tf.concat([offsets, offsets[-1:] + length], 0), get_length(offsets[-1] + length)
 
     shapes = tf.TensorShape([None]), tf.TensorShape([])
-    return tf.while_loop(
-        is_unfinished, append_block, (tf.stack([start]), get_length(start)), shapes
-    )[0]
+    initial_state = tf.stack([start]), get_length(start)
+    return tf.while_loop(is_unfinished, append_block, initial_state, shapes)[0]
 
 
 def _read_orientation(exif: Any, xmp: Any) -> Any:
@@ -100,9 +99,8 @@ def _decode_png(contents: Any, value_range: ValueRange) -> tuple[Any, Any]:
 
     def join_chunks(prefix: bytes) -> Any:
         starts = tf.boolean_mask(offsets, _has_bytes(contents, offsets + 4, prefix))
-        return tf.strings.reduce_join(
-            _slice_bytes(contents, starts + 8, _read_integer(contents, starts, 4))
-        )
+        lengths = _read_integer(contents, starts, 4)
+        return tf.strings.reduce_join(_slice_bytes(contents, starts + 8, lengths))
 
     def decode_16_bits() -> Any:
         values, (black, white) = tf.io.decode_png(contents, 4, tf.uint16), value_range
@@ -114,9 +112,8 @@ def _decode_png(contents: Any, value_range: ValueRange) -> tuple[Any, Any]:
 
     depth, color_type = _read_integer(contents, 24, 1), _read_integer(contents, 25, 1)
     has_key = join_chunks(b"tRNS") != ""
-    _require(
-        ~has_key | (color_type == 3) | (depth == 8), "a PNG with a color key, unless it has 8 bits"
-    )
+    is_supported = ~has_key | (color_type == 3) | (depth == 8)
+    _require(is_supported, "a PNG with a color key, unless it has 8 bits")
     encoded_metadata = [b"%bRaw profile type exif" % kind for kind in (b"tEXt", b"zTXt", b"iTXt")]
     encoded_metadata.append(b"iTXtXML:com.adobe.xmp\0\1")
     exif, xmp = join_chunks(b"eXIf"), join_chunks(b"iTXtXML:com.adobe.xmp\0\0")
@@ -139,9 +136,8 @@ def _decode_bmp(contents: Any) -> tuple[Any, Any]:
     check = _require(is_supported, "a BMP unless it is uncompressed and has 8, 24 or 32 bits")
     with tf.control_dependencies([check]):  # Otherwise the decoder's own error may come first.
         values = tf.io.decode_bmp(contents)
-    palette = tf.io.decode_raw(
-        _slice_bytes(contents, 14 + header_size, 1024), tf.uint8, fixed_length=1024
-    )
+    palette_bytes = _slice_bytes(contents, 14 + header_size, 1024)
+    palette = tf.io.decode_raw(palette_bytes, tf.uint8, fixed_length=1024)
     palette = tf.reshape(palette, (256, 4))[:, 2::-1]
     # The fourth byte of a 32-bit pixel is padding, not alpha.
     indices = tf.cast(values[..., 0], "int32")
@@ -155,9 +151,8 @@ def _decode_gif(contents: Any) -> tuple[Any, Any]:
     extension = tf.strings.split(parts[0] + b"!\xf9\x04", b"!\xf9\x04", maxsplit=1)[1]
     is_opaque = _read_integer(extension, 0, 1) % 2 == 0
     _require(tf.size(parts) > 1, "a GIF without a frame of its whole size")
-    _require(
-        is_opaque | (_read_integer(parts[-1], 0, 1) < 128), "a transparent GIF with a local palette"
-    )
+    has_global_palette = _read_integer(parts[-1], 0, 1) < 128
+    _require(is_opaque | has_global_palette, "a transparent GIF with a local palette")
     pixels = tf.io.decode_gif(contents)[0]
 
     def add_alpha() -> Any:
@@ -220,11 +215,9 @@ def resize_images(images: Any, config: DecodeConfig) -> Any:
     # As in Pillow: the width first, then the height, with rounding to uint8 after each.
     x = tf.transpose(tf.cast(images, "float32"), (0, 3, 1, 2))
     for axis in (1, 0):
-        target_size = config.shape[axis]
-        matrix = _compute_resampling_matrix(
-            source_size[axis], span[axis], length[axis], target_size
-        )
-        lines = tf.matmul(tf.reshape(x, (-1, source_size[axis])), matrix)
+        size, target_size = source_size[axis], config.shape[axis]
+        matrix = _compute_resampling_matrix(size, span[axis], length[axis], target_size)
+        lines = tf.matmul(tf.reshape(x, (-1, size)), matrix)
         lines = tf.floor(tf.clip_by_value(lines, 0.0, 255.0) + 0.5)
         line_count = source_size[0] if axis else config.shape[1]
         x = tf.transpose(tf.reshape(lines, (-1, line_count, target_size)), (0, 2, 1))

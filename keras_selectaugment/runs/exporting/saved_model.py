@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,8 @@ def write_artifact(predictor: Predictor, path: Path, quantize: bool) -> None:
     def classify(images: Any) -> dict[str, Any]:
         if images.dtype == tf.string:
             pixel_spec = tf.TensorSpec(config.shape, "float32")
-            pixels = tf.map_fn(
-                lambda contents: decode_file(contents, config),
-                images,
-                fn_output_signature=pixel_spec,
-            )
+            decode = partial(decode_file, config=config)
+            pixels = tf.map_fn(decode, images, fn_output_signature=pixel_spec)
         else:
             pixels = resize_images(images, config)
         outputs = module.network(pixels)
@@ -43,10 +41,8 @@ def write_artifact(predictor: Predictor, path: Path, quantize: bool) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
         predictor.model.write_export(predictor.network, directory, "tf_saved_model", verbose=False)
         module = tf.saved_model.load(directory)
-        module.network, spec = (
-            module.serve,
-            tf.TensorSpec((None, *config.shape), "float32", "images"),
-        )
+        module.network = module.serve
+        spec = tf.TensorSpec((None, *config.shape), "float32", "images")
         module.serve = tf.function(
             lambda images: module.network(images)["outputs"], [spec], autograph=False
         )
