@@ -34,7 +34,7 @@ def _filter_log_lines() -> None:
 def _trains_convolutional_network(arguments: list[str]) -> bool:
     """Return whether the command trains another network than DINOv2.
 
-    This repeats the precedence in `runs.recipes`, which cannot be imported without TensorFlow.
+    This repeats the precedence in `runs.settings`, which cannot be imported without TensorFlow.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("--network", "--pretrained", "--recipe"):

@@ -16,23 +16,6 @@ Recipe = Annotated[
     typer.Option(help="Settings that the other options override, from `selectaugment recipes`."),
 ]
 
-AUGMENTATION_HELP = {
-    "augmentation": f"What the selected images get: {', '.join(AUGMENTATIONS)}. "
-    "The default, auto, chooses operations and strengths as it trains. Join others "
-    f"with + for SelectAugment+, as in {PAPER_POOL}.",
-    "flip": "State that mirroring keeps the class, or that it does not. Unless told, auto "
-    "finds out, and the other augmentations do not mirror.",
-    "padding": "Shift all images by up to this many pixels. By default auto chooses the shift, "
-    "and the other augmentations get an eighth of the side.",
-    "alpha": "Mixup and CutMix draw their weight from Beta(alpha, alpha).",
-    "cutout_size": "The side of Cutout's square; by default half the image's.",
-    "autoaugment_policy": "cifar10, svhn, imagenet, or a policy.json from `search`. By default "
-    "cifar10 up to 64 pixels and imagenet above.",
-    "cutout_after_policy": "Follow AutoAugment with Cutout, as its CIFAR results do.",
-    "sub_policies": "Ablation: keep this many of AutoAugment's sub-policies.",
-    "randomize": "Ablation: redraw the policy's probabilities and magnitudes (levels), or its "
-    "operations too (all).",
-}
 HELP = {
     "data": "A directory of class directories, a directory of images with a table of labels, "
     "an .npz (x_train, y_train, x_test, y_test), or a name in tensorflow-datasets, such as "
@@ -62,7 +45,21 @@ HELP = {
     "trained_blocks": "Train this many of DINOv2's 12 blocks, from the last.",
     "head_first": "Fit the last layer alone first; on for a pretrained network.",
     "freeze_norm": "Keep a pretrained network's batch normalisation; on with --pretrained.",
-    **AUGMENTATION_HELP,
+    "augmentation": f"What the selected images get: {', '.join(AUGMENTATIONS)}. "
+    "The default, auto, chooses operations and strengths as it trains. Join others "
+    f"with + for SelectAugment+, as in {PAPER_POOL}.",
+    "flip": "State that mirroring keeps the class, or that it does not. Unless told, auto "
+    "finds out, and the other augmentations do not mirror.",
+    "padding": "Shift all images by up to this many pixels. By default auto chooses the shift, "
+    "and the other augmentations get an eighth of the side.",
+    "alpha": "Mixup and CutMix draw their weight from Beta(alpha, alpha).",
+    "cutout_size": "The side of Cutout's square; by default half the image's.",
+    "autoaugment_policy": "cifar10, svhn, imagenet, or a policy.json from `search`. By default "
+    "cifar10 up to 64 pixels and imagenet above.",
+    "cutout_after_policy": "Follow AutoAugment with Cutout, as its CIFAR results do.",
+    "sub_policies": "Ablation: keep this many of AutoAugment's sub-policies.",
+    "randomize": "Ablation: redraw the policy's probabilities and magnitudes (levels), or its "
+    "operations too (all).",
     "selector": f"What selects the images: {', '.join(NAMES)}, or a ratio, as in fixed:0.3.",
     "intervals": "For paper and only_parent: the ratio pool is 0, 1/n, ..., 1 for this n.",
     "policy": "Start the selector from the policy.npz of an earlier run.",
@@ -115,7 +112,6 @@ def add_settings_options[Command: Callable[..., None]](
 
 
 def parse_list(text: str, convert: Callable[[str], Any] = str) -> list[Any]:
-    """Split `text` of the form "a,b,c", and apply `convert` to each item."""
     try:
         return [convert(item.strip()) for item in text.split(",") if item.strip()]
     except ValueError:

@@ -12,10 +12,6 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from keras_selectaugment.analysis.report_page import RunReport
-
-MAX_LISTED_CLASSES = 20
-
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 _error_console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
@@ -42,26 +38,12 @@ def print_table(rows: Sequence[Sequence[str]], title: str | None = None) -> None
     console.print(table, soft_wrap=False)
 
 
-def print_report(report: RunReport) -> None:
-    """Print the report's tables. The summary follows them."""
-    print_lines("", report.augmentation, *filter(None, [report.selector_report]), "")
-    for title, table in report.scores.tabulate(report.class_names, MAX_LISTED_CLASSES).items():
-        print_table(table, title)
-    if 0 < report.confusion_size <= 10:
-        is_too_wide = sum(max(len(name), 3) + 3 for name in report.tabulate_confusion()[0][1:]) > 55
-        print_table(report.tabulate_confusion(use_indices=is_too_wide), "Confusion matrix")
-    if rows := [mistake[:3] for mistake in report.mistakes[:5]]:
-        print_table([("File", "Label", "Predicted"), *rows], "The worst mistakes")
-
-
 def build_progress() -> Progress:
     """Return a progress display that is shown only in a terminal."""
     return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 class ProgressBar(keras.callbacks.Callback):
-    """Advances a Rich progress bar after each step."""
-
     async_safe = True  # Rich locks each update, so no step has to wait for this callback.
 
     def __init__(self, progress: Progress) -> None:

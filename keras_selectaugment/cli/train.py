@@ -8,28 +8,15 @@ import typer
 
 from keras_selectaugment import runs
 from keras_selectaugment.analysis.audit import FEATURE_RESOLUTION, audit_data, compute_features
-from keras_selectaugment.cli.options import (
-    AUGMENTATION_HELP,
-    DataSource,
-    Out,
-    Recipe,
-    add_settings_options,
-)
-from keras_selectaugment.cli.output import (
-    console,
-    print_lines,
-    print_report,
-    print_table,
-    show_progress,
-)
+from keras_selectaugment.cli.inference import print_report
+from keras_selectaugment.cli.options import DataSource, Out, Recipe, add_settings_options
+from keras_selectaugment.cli.output import console, print_lines, print_table, show_progress
 from keras_selectaugment.data import load_data
 from keras_selectaugment.data.outputs import check_outside
-from keras_selectaugment.runs import Run
 from keras_selectaugment.runs.figures import save_preview
 from keras_selectaugment.runs.settings import LAYOUT_OPTIONS, RECIPES, resolve_settings
 
 _PRINTED_FINDING_COUNT = 10
-_PREVIEW_OPTIONS = ("data", *LAYOUT_OPTIONS, "image_size", "resize", "selector", "policy", "seed")
 
 
 @add_settings_options()
@@ -71,7 +58,11 @@ def train(
         )
 
 
-@add_settings_options(*_PREVIEW_OPTIONS, *AUGMENTATION_HELP)
+@add_settings_options(
+    *("data", *LAYOUT_OPTIONS, "image_size", "resize", "selector", "policy", "seed"),
+    *("augmentation", "flip", "padding", "alpha", "cutout_size"),
+    *("autoaugment_policy", "cutout_after_policy", "sub_policies", "randomize"),
+)
 def preview(
     out: Annotated[Path, typer.Option(help="The image to write.")] = Path("preview.png"),
     run: Annotated[
@@ -89,7 +80,7 @@ def preview(
     After it, to see the selector's own choice:
       selectaugment preview --run run
     """
-    print_lines(f"Figure: {save_preview(out, Run(run) if run else None, recipe, **options)}")
+    print_lines(f"Figure: {save_preview(out, runs.Run(run) if run else None, recipe, **options)}")
 
 
 def recipes(

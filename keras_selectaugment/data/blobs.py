@@ -22,8 +22,6 @@ MAX_DISK_FRACTION = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Blob:
-    """An `EncodedImage` whose bytes `read` returns."""
-
     name: str
     read: Callable[[], bytes]
 

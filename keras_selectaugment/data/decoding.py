@@ -232,7 +232,6 @@ class DecodeConfig:
                 yield image if transpose is None else image.transpose(transpose)
 
     def resize_image(self, image: Image.Image) -> np.ndarray:
-        """Return the result of `decode_image` as a uint8 array of `shape`."""
         pixels = np.atleast_3d(np.asarray(self._apply_resize_mode(image)))
         return np.broadcast_to(pixels, self.shape)
 

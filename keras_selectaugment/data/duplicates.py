@@ -168,7 +168,6 @@ def _compute_residuals(first: np.ndarray, second: np.ndarray, is_rotated: bool) 
 def _iterate_leaves(
     descriptors: np.ndarray, indices: np.ndarray, generator: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Yield the leaves of one random projection tree over `indices`."""
     if len(indices) <= _LEAF_SIZE:
         yield indices
         return

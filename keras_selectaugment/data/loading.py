@@ -11,34 +11,13 @@ import numpy as np
 
 from keras_selectaugment.augment.pixel_scales import Extent, compute_extent, infer_value_range
 from keras_selectaugment.augment.validation import check_choice
-from keras_selectaugment.data import decoding, duplicates
+from keras_selectaugment.data import decoding, duplicates, sources, splits
 from keras_selectaugment.data.blobs import PixelCache
 from keras_selectaugment.data.decoding import DecodeConfig, UnreadableImageError
-from keras_selectaugment.data.duplicates import (
-    SIGNATURE_SIZE,
-    UPRIGHT_SIGNATURE_SIZE,
-    compute_signature,
-)
 from keras_selectaugment.data.readers import read_source
 from keras_selectaugment.data.readers.classes import map_to_known_classes
-from keras_selectaugment.data.sources import (
-    SPLIT_NAMES,
-    TASK_NAMES,
-    DirectoryLayout,
-    Listing,
-    Source,
-    Targets,
-    format_truncated_list,
-)
-from keras_selectaugment.data.splits import (
-    Data,
-    Split,
-    compute_digest,
-    compute_strata,
-    extend_hold_out,
-    hold_out,
-    sort_by_digests,
-)
+from keras_selectaugment.data.sources import SPLIT_NAMES, Source, format_truncated_list
+from keras_selectaugment.data.splits import Data, Split, compute_digest
 
 
 def _sample_image_sizes(items: np.ndarray) -> np.ndarray:
@@ -96,7 +75,7 @@ def _inspect_files(source: Source) -> dict[str, Any]:
 
 
 def _decode_listing(
-    source: Source, listing: Listing, config: DecodeConfig
+    source: Source, listing: sources.Listing, config: DecodeConfig
 ) -> tuple[Split, np.ndarray]:
     """Decode every sample once. Return all in one `Split` with its groups, and their split names.
 
@@ -104,17 +83,18 @@ def _decode_listing(
     """
     items, labels, names, group_names, split_names = listing._replace(items=listing.items.copy())
     digests = np.zeros(len(items), "uint64")
-    signatures = np.zeros((len(items), SIGNATURE_SIZE), "uint8")
+    signatures = np.zeros((len(items), duplicates.SIGNATURE_SIZE), "uint8")
     cache = PixelCache(config.shape, len(items))
 
     def decode_sample(index: int) -> None:
         item = items[index]
         if isinstance(item, np.ndarray):
-            signatures[index], digests[index] = compute_signature(item), compute_digest(item)
+            signatures[index] = duplicates.compute_signature(item)
+            digests[index] = compute_digest(item)
             pixels = config.pixels(item)
         else:
             with config.decode_image(item) as image:
-                signatures[index] = compute_signature(image)
+                signatures[index] = duplicates.compute_signature(image)
                 pixels = config.resize_image(image)
             digests[index] = compute_digest(pixels)
         items[index] = cache.store_pixels(index, item, pixels)
@@ -135,10 +115,11 @@ def _decode_listing(
             "estimated time omits. To cache them, set TMPDIR to a disk with more free space."
         )
     if config.legacy_reading:
-        signatures = signatures[:, :UPRIGHT_SIGNATURE_SIZE]
+        signatures = signatures[:, : duplicates.UPRIGHT_SIGNATURE_SIZE]
     targets = None
     if source.targets:
-        targets, labels = source.targets.values[labels], compute_strata(source.targets)[labels]
+        targets = source.targets.values[labels]
+        labels = splits.compute_strata(source.targets)[labels]
     labels = labels.astype("int32")
     samples = Split(items, labels, config, names, digests, signatures, targets=targets)
     samples = _assign_groups(samples.take(is_readable), group_names[is_readable], source)
@@ -172,7 +153,6 @@ def _assign_groups(samples: Split, group_names: np.ndarray, source: Source) -> S
 
 
 def _describe_overlaps(data: Data) -> Iterator[str]:
-    """Yield a note for each kind of overlap between two splits."""
     for name, reference_name, reference in (
         ("validation", "training", data.train),
         ("test", "training", data.train),
@@ -260,8 +240,8 @@ def load_data(
     _check_size("validation_size", validation_size, 0)
     _check_size("test_size", test_size, 1)
     _check_size("class_level", layout.get("class_level"), 1)
-    check_choice("task", layout.get("task") or "classification", TASK_NAMES)
-    contents = read_source(str(source), DirectoryLayout(**layout), decode_config)
+    check_choice("task", layout.get("task") or "classification", sources.TASK_NAMES)
+    contents = read_source(str(source), sources.DirectoryLayout(**layout), decode_config)
     _check_classes(contents, source)
     indices = [np.flatnonzero(contents.listing.split_names == name) for name in SPLIT_NAMES]
     contents.listing = listing = contents.listing.take(np.concatenate(indices))
@@ -287,8 +267,8 @@ def load_data(
 
     def divide(split: Split, name: str, count: int, seed: int) -> tuple[Split, Split]:
         if not earlier_splits:
-            return hold_out(split, count, seed)
-        return extend_hold_out(split, count, earlier_splits[name], known_digests)
+            return splits.hold_out(split, count, seed)
+        return splits.extend_hold_out(split, count, earlier_splits[name], known_digests)
 
     has_own_test, has_own_validation = bool(test), bool(validation)
     if not test:
@@ -300,7 +280,7 @@ def load_data(
         train, validation = divide(train, "validation", validation_size, seed)
     if earlier_splits:
         parts = train, validation, test
-        train, validation, test = (sort_by_digests(part, known_digests) for part in parts)
+        train, validation, test = (splits.sort_by_digests(part, known_digests) for part in parts)
     split_digests = {"train": train.digests, "validation": validation.digests, "test": test.digests}
     if not (train and test):
         raise ValueError(f"No training or no test image is left in {source}. Choose another --out.")
@@ -321,7 +301,7 @@ def load_data(
     return data
 
 
-def _reorder_targets(source: Source, known_names: list[str]) -> Targets:
+def _reorder_targets(source: Source, known_names: list[str]) -> sources.Targets:
     """Return the targets with the columns `known_names`. A tag that `source` lacks is absent."""
     assert source.targets
     (task, values), names = source.targets, source.class_names
@@ -331,7 +311,7 @@ def _reorder_targets(source: Source, known_names: list[str]) -> Targets:
         return source.targets
     reordered = np.zeros((len(values), len(known_names)), "float32")
     reordered[:, map_to_known_classes(np.arange(len(names)), names, known_names)] = values
-    return Targets(task, reordered)
+    return sources.Targets(task, reordered)
 
 
 def load_evaluation_data(
@@ -341,7 +321,7 @@ def load_evaluation_data(
 
     Labels are matched to `class_names` by name. The lines returned state how the data was read.
     """
-    contents = read_source(str(source), DirectoryLayout(**layout), decode_config)
+    contents = read_source(str(source), sources.DirectoryLayout(**layout), decode_config)
     if not (available := set(contents.listing.split_names)):
         raise ValueError(f"{source} has no labelled images.")
     channel_counts = contents.channel_count, decode_config.shape[2]

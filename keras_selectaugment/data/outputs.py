@@ -26,7 +26,6 @@ def _read_entries(directory: Path) -> list[str]:
 
 
 def list_outputs(directory: Path) -> set[str]:
-    """Return the names of the files that the command has written to `directory`."""
     return {entry.partition(" ")[2] for entry in _read_entries(directory)}
 
 
@@ -47,7 +46,6 @@ def check_path_available(path: Path) -> None:
 
 
 def check_outside(data: str | Path, output_path: str | Path) -> None:
-    """Raise `ValueError` if `output_path` is inside the directory `data`."""
     data = Path(data).expanduser()
     if data.is_dir() and Path(output_path).expanduser().resolve().is_relative_to(data.resolve()):
         raise ValueError(f"{output_path} is inside the data directory. Choose an --out outside it.")

@@ -51,7 +51,6 @@ class Split:
         return self.take(split_stratified(self.labels, seed)[:count])
 
     def images(self) -> Iterator[np.ndarray]:
-        """Yield each sample's pixels."""
         config = self.decode_config
         is_decoded = all(getattr(item, "shape", None) == config.shape for item in self.items)
         for image in self.items if is_decoded else map_in_threads(config.pixels, self.items):
@@ -60,15 +59,12 @@ class Split:
             yield image
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return all images and their labels."""
         image_dtype = "uint8", self.decode_config.shape
         return np.fromiter(self.images(), image_dtype, len(self)), self.labels
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """The three splits of a data set."""
-
     train: Split
     validation: Split
     test: Split
@@ -141,7 +137,6 @@ class Data:
         return f"{self.num_classes} classes (training/validation/test images): {listing}"
 
     def describe(self) -> list[str]:
-        """Return lines that state how the data was read."""
         images, _ = self.train.sample(256).arrays()
         value_ranges = filter(None, (self.decode_config.integers, self.decode_config.floats))
         rescaled = " and ".join(f"{start:g} to {stop:g}" for start, stop in value_ranges)

@@ -10,22 +10,16 @@ from typing import Any
 from keras_selectaugment.data import Data
 from keras_selectaugment.data.outputs import check_outside
 from keras_selectaugment.experiments.tables import TABLES, Grid, ResultTable, summarize_runs
-from keras_selectaugment.runs import Run, builders, plan
+from keras_selectaugment.runs import Run, builders, plan, settings
 from keras_selectaugment.runs.callbacks import EpochLogger
 from keras_selectaugment.runs.execution import Callbacks, Log, get_pretraining_settings, train_model
-from keras_selectaugment.runs.settings import (
-    LEARNED_SELECTORS,
-    NO_POLICY,
-    Settings,
-    check_choice,
-    resolve_settings,
-)
+from keras_selectaugment.runs.settings import NO_POLICY, Settings
 from keras_selectaugment.text import format_count
 
 
 def _get_cell_settings(base: Settings, overrides: dict[str, Any], seed: int) -> Settings:
     """Return a cell's settings. Those without an effect are reset, so that tables share it."""
-    if overrides["selector"] not in LEARNED_SELECTORS:
+    if overrides["selector"] not in settings.LEARNED_SELECTORS:
         overrides = overrides | NO_POLICY
     cell = replace(base, **overrides, seed=seed)
     return cell if cell.pretrain_beside else replace(cell, pretrain_epochs=None)
@@ -71,11 +65,12 @@ def compare(
     """
     directory, seeds = Path(output_directory).expanduser(), list(dict.fromkeys(seeds))
     for table in tables:
-        check_choice("table", table, tuple(TABLES))
+        settings.check_choice("table", table, tuple(TABLES))
     existing_runs = (Run(path) for path in sorted(directory.glob("runs/*")))
     first_run = next((run for run in existing_runs if run.exists), None)
     base_recipe = recipe or (None if options.get("pretrained") else "scratch")
-    base = resolve_settings(base_recipe, first_run.settings if first_run else None, **options)
+    stored = first_run.settings if first_run else None
+    base = settings.resolve_settings(base_recipe, stored, **options)
     check_outside(base.data, directory)
     data = plan.load_run_data(base, first_run)
     for line in data.describe():

@@ -116,10 +116,9 @@ def build_optimizer(
         adamw = keras.optimizers.AdamW(schedule, settings.weight_decay, **options)
         adamw.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
         return adamw
-    if settings.optimizer == "adam":
-        return keras.optimizers.Adam(schedule, **options)
-    if settings.optimizer == "lamb":
-        return keras.optimizers.Lamb(schedule, **options)
+    if settings.optimizer in ("adam", "lamb"):
+        types = {"adam": keras.optimizers.Adam, "lamb": keras.optimizers.Lamb}
+        return types[settings.optimizer](schedule, **options)
     return keras.optimizers.SGD(schedule, 0.9, settings.optimizer == "nesterov", **options)
 
 

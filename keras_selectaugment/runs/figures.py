@@ -31,7 +31,6 @@ def load_shared_data(runs: Sequence[Run], source: str | None = None) -> Data:
 
 
 def _plot_first_step(settings: Settings, sample_count: int = 24) -> Figure:
-    """Plot what the first training step would make of some training images."""
     train_size = min(sample_count, settings.train_size or sample_count)
     data = load_run_data(replace(settings, train_size=train_size))
     data.check_is_classification("preview")
@@ -81,7 +80,6 @@ def save_preview(path: Path, run: Run | None, recipe: str | None = None, **optio
 
 
 def save_figures(figures: Iterable[tuple[str, Figure]], directory: Path, log: Log) -> None:
-    """Write each named figure as a PNG file, and log its path."""
     for name, figure in figures:
         path = outputs.save_output(directory.expanduser() / f"{name}.png", figure.savefig)
         log(f"Figure: {path}")

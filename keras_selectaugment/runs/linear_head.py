@@ -10,12 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_selectaugment.analysis.linear import (
-    MAX_FIT_SAMPLES,
-    LinearModel,
-    fit_ridge,
-    predict_out_of_fold,
-)
+from keras_selectaugment.analysis import linear
+from keras_selectaugment.analysis.linear import MAX_FIT_SAMPLES, LinearModel, fit_ridge
 from keras_selectaugment.analysis.scores import BaseScores
 from keras_selectaugment.backend.private import flatten_layers
 from keras_selectaugment.data import Data, Split
@@ -60,7 +56,7 @@ def fit_head(features: np.ndarray, samples: Split, task: RunTask) -> LinearModel
         def fit_fold(indices: np.ndarray) -> LinearModel:
             return fit_ridge(features[indices], targets[indices], weights[indices], penalty)
 
-        outputs = predict_out_of_fold(fit_fold, features, samples.labels, samples.groups)
+        outputs = linear.predict_out_of_fold(fit_fold, features, samples.labels, samples.groups)
         return weights @ np.square((outputs - targets) / scale).sum(axis=1), penalty, outputs
 
     _, penalty, outputs = min(map(evaluate_penalty, L2_PENALTIES))
@@ -73,7 +69,7 @@ def cross_validate_head(features: np.ndarray, samples: Split, task: RunTask) -> 
     def fit_fold(indices: np.ndarray) -> LinearModel:
         return fit_head(features[indices], samples.take(indices), task)
 
-    outputs = predict_out_of_fold(fit_fold, features, samples.labels, samples.groups)
+    outputs = linear.predict_out_of_fold(fit_fold, features, samples.labels, samples.groups)
     return task.score(outputs, samples)
 
 

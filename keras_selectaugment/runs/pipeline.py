@@ -39,7 +39,6 @@ def _write_audit(run: Run, data: Data, log: Log) -> None:
 
 
 def _write_outputs(run: Run, model: keras.Model, data: Data, log: Log) -> None:
-    """Write the SavedModel, the figures and the audit of a finished run."""
     run.write_arrays("splits", **data.split_digests)  # Formats 1 to 4 lack them.
     save_export_samples(run, data)
     if importlib.util.find_spec("tensorflow"):

@@ -224,7 +224,6 @@ def _select_recipe(recipe: str | None, options: dict[str, Any]) -> str:
 
 
 def _get_implied_values(recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that follow from `options`."""
     implied: dict[str, Any] = {}
     if any(options.get(name) for name in AUTOAUGMENT_OPTIONS):
         if options.get("augmentation") == "auto":

@@ -8,14 +8,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from keras_selectaugment import tasks
-from keras_selectaugment.analysis.scores import (
-    BaseScores,
-    RegressionScores,
-    Scores,
-    TagScores,
-    compute_balanced_weights,
-    fit_temperature,
-)
+from keras_selectaugment.analysis import scores
 from keras_selectaugment.data.splits import Encoder, Split
 from keras_selectaugment.runs.settings import Settings
 
@@ -25,7 +18,7 @@ type Transform = tuple[Any, Any]  # a scale and an offset, for all outputs or fo
 class RunTask:
     """Classification, from which the other tasks differ. `names` has one for each output."""
 
-    scores_type: type[BaseScores] = Scores
+    scores_type: type[scores.BaseScores] = scores.Scores
     declaration: Any = None  # the `task` of `SelectAugment`
     output_name = "probabilities"  # of the exports
     activation = staticmethod(keras.activations.softmax)
@@ -58,15 +51,15 @@ class RunTask:
 
     def compute_weights(self, split: Split) -> np.ndarray:
         if self.settings.balance_classes and split.targets is None:
-            return compute_balanced_weights(split.labels)
+            return scores.compute_balanced_weights(split.labels)
         return np.ones(len(split))
 
     def calibrate(self, outputs: np.ndarray, split: Split) -> Transform:
         """Return the transform under which held-out `outputs` best predict `split`."""
-        return 1 / fit_temperature(outputs, split.labels, self.compute_weights(split)), 0.0
+        return 1 / scores.fit_temperature(outputs, split.labels, self.compute_weights(split)), 0.0
 
-    def score(self, outputs: np.ndarray, split: Split) -> BaseScores:
-        return Scores.from_logits(outputs, split.labels)
+    def score(self, outputs: np.ndarray, split: Split) -> scores.BaseScores:
+        return scores.Scores.from_logits(outputs, split.labels)
 
     def get_output_unit(self, values: np.ndarray) -> Any:
         """Return the scale on which to compare activated outputs such as `values`."""
@@ -79,7 +72,7 @@ class RunTask:
 
 
 class MultiLabelTask(RunTask):
-    scores_type, declaration = TagScores, tasks.Classification()
+    scores_type, declaration = scores.TagScores, tasks.Classification()
     activation = staticmethod(keras.activations.sigmoid)
 
     def build_encoder(self, train: Split) -> Encoder:
@@ -97,8 +90,8 @@ class MultiLabelTask(RunTask):
         scale = regression.coef_.item() / std
         return scale, regression.intercept_.item() - scale * mean
 
-    def score(self, outputs: np.ndarray, split: Split) -> BaseScores:
-        return TagScores(split.targets, (outputs >= 0).astype("float32"))
+    def score(self, outputs: np.ndarray, split: Split) -> scores.BaseScores:
+        return scores.TagScores(split.targets, (outputs >= 0).astype("float32"))
 
     def list_predictions(self, values: np.ndarray, top_k: int | None) -> Iterator[dict[str, Any]]:
         count = top_k or int(np.sum(values >= 0.5))
@@ -108,7 +101,7 @@ class MultiLabelTask(RunTask):
 class RegressionTask(RunTask):
     """`fit` trains on standardized targets, so that one learning rate suits every unit."""
 
-    scores_type, declaration, output_name = RegressionScores, tasks.Regression(), "values"
+    scores_type, declaration, output_name = scores.RegressionScores, tasks.Regression(), "values"
     activation = staticmethod(keras.activations.linear)
 
     def build_encoder(self, train: Split) -> Encoder:
@@ -125,8 +118,8 @@ class RegressionTask(RunTask):
     def calibrate(self, outputs: np.ndarray, split: Split) -> Transform:
         return 1.0, 0.0
 
-    def score(self, outputs: np.ndarray, split: Split) -> BaseScores:
-        return RegressionScores(split.targets, outputs)
+    def score(self, outputs: np.ndarray, split: Split) -> scores.BaseScores:
+        return scores.RegressionScores(split.targets, outputs)
 
     def get_output_unit(self, values: np.ndarray) -> Any:
         return values.std(axis=0) + 1e-3 * np.abs(values).max(axis=0) + 1e-30

@@ -44,11 +44,6 @@ class Finding(NamedTuple):
     detail: str
     severity: int
 
-    @property
-    def cells(self) -> tuple[str, ...]:
-        sample = self.samples[0]
-        return sample.file, sample.split, sample.label, self.finding, self.detail
-
 
 def _list_samples(data: Data, split_name: str) -> Iterator[Sample]:
     split = data.splits[split_name]
@@ -123,7 +118,6 @@ class Audit:
     checked_count: int
 
     def describe(self) -> list[str]:
-        """Return lines that count the findings."""
         counts = Counter(finding.severity for finding in self.findings)
         kinds = Counter(finding.finding for finding in self.findings)
         sample_count = sum(map(len, self.data.splits.values()))
@@ -140,10 +134,10 @@ class Audit:
         return [f"{duplicates}.", labels if self.checked_count else "The labels were not checked."]
 
     def save(self, directory: str | Path) -> tuple[Path, Path]:
-        """Write `audit.csv` and `audit.html` to `directory`, and return their paths."""
         directory = Path(directory).expanduser()
         page = render_page("Data audit", self._render_body())
-        rows = [COLUMNS, *(map(escape_cell, finding.cells) for finding in self.findings)]
+        cells = ((*f.samples[0][:3], f.finding, f.detail) for f in self.findings)
+        rows = [COLUMNS, *(map(escape_cell, row) for row in cells)]
         table_path = save_csv(directory / "audit.csv", rows, "utf-8", "\n")
         return table_path, save_text(directory / "audit.html", page)
 

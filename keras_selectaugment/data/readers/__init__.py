@@ -3,14 +3,10 @@
 import re
 from pathlib import Path
 
+from keras_selectaugment.data import sources
 from keras_selectaugment.data.decoding import DecodeConfig
 from keras_selectaugment.data.readers import npz
-from keras_selectaugment.data.sources import (
-    UNLABELLED,
-    DirectoryLayout,
-    Source,
-    format_truncated_list,
-)
+from keras_selectaugment.data.sources import DirectoryLayout, Source
 
 _FILE_SUFFIXES = (".npz", ".parquet")
 
@@ -43,9 +39,10 @@ def read_source(
     """List the labelled samples of `source`. Arrays are rescaled as `decode_config` states."""
     contents = _call_reader(source, layout, decode_config)
     listing = contents.listing
-    is_labelled = listing.labels != UNLABELLED
+    is_labelled = listing.labels != sources.UNLABELLED
     for split in dict.fromkeys(listing.split_names[~is_labelled]):
-        names = format_truncated_list(listing.names[~is_labelled & (listing.split_names == split)])
+        mask = ~is_labelled & (listing.split_names == split)
+        names = sources.format_truncated_list(listing.names[mask])
         contents.notes.append(f"Left out, since they have no label: {names}.")
     contents.listing = listing.take(is_labelled)
     return contents

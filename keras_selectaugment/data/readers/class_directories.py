@@ -5,15 +5,11 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from keras_selectaugment.data import sources
 from keras_selectaugment.data.readers.classes import UNLABELLED_NAME
 from keras_selectaugment.data.readers.image_index import ImageIndex
 from keras_selectaugment.data.readers.split_names import describe_pooled_splits, parse_split_name
-from keras_selectaugment.data.sources import (
-    DirectoryLayout,
-    Sample,
-    format_truncated_list,
-    normalize_name,
-)
+from keras_selectaugment.data.sources import Sample, format_truncated_list
 
 type Ancestors = dict[Path, tuple[Path, ...]]
 """For each directory with images, its ancestors whose meaning is still open, outermost first."""
@@ -32,7 +28,7 @@ _METADATA_SUFFIX = re.compile(
 
 
 def _get_name(directory: Path) -> str:
-    return normalize_name(directory.name)
+    return sources.normalize_name(directory.name)
 
 
 def _list_ancestors(directory: Path, root: Path) -> tuple[Path, ...]:
@@ -164,9 +160,8 @@ def _check_empty_classes(
 
 
 def read_class_directories(
-    index: ImageIndex, other_files: list[Path], layout: DirectoryLayout, notes: list[str]
+    index: ImageIndex, other_files: list[Path], layout: sources.DirectoryLayout, notes: list[str]
 ) -> list[Sample]:
-    """Return a sample for each image that is in a class directory."""
     root, images = index.root, index.images
     directories = {image.parent for image in images}
     samples, class_parents = {}, set()

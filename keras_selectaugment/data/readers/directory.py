@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from keras_selectaugment.data import file_listing
+from keras_selectaugment.data import file_listing, sources
 from keras_selectaugment.data.decoding import UnreadableImageError, open_image
 from keras_selectaugment.data.readers import parquet
 from keras_selectaugment.data.readers.class_directories import read_class_directories
@@ -21,15 +21,7 @@ from keras_selectaugment.data.readers.plain_table import LabelTable, UnrelatedTa
 from keras_selectaugment.data.readers.table_files import TABLE_SUFFIXES
 from keras_selectaugment.data.readers.table_set import TableSet
 from keras_selectaugment.data.readers.targets import encode_targets
-from keras_selectaugment.data.sources import (
-    TASK_NAMES,
-    DirectoryLayout,
-    Listing,
-    Sample,
-    Source,
-    format_truncated_list,
-    normalize_name,
-)
+from keras_selectaugment.data.sources import DirectoryLayout, Sample, format_truncated_list
 
 _MIN_MASK_SHARE = 0.1  # of all images, in the directories of one name
 _MIN_AGREEMENT = 0.8  # the fraction of the inspected files for which a property must hold
@@ -153,7 +145,7 @@ def _read_samples(table_set: TableSet, other_files: list[Path]) -> tuple[list[Sa
             raise ValueError(f"--group-column needs a table that names the images in {index.root}.")
         tables[0].check_column(name, "--group-column")
     samples, directory_notes, directory_error = list[Sample](), list[str](), None
-    needs_table = layout.label_column or layout.task in TASK_NAMES[1:]
+    needs_table = layout.label_column or layout.task in sources.TASK_NAMES[1:]
     has_label_option = needs_table or (layout.labels and table_set.select_label_tables())
     if not has_label_option:
         try:
@@ -186,11 +178,11 @@ def _read_samples(table_set: TableSet, other_files: list[Path]) -> tuple[list[Sa
     return *table_set.apply_tables(samples), False
 
 
-def read_directory(root: Path, layout: DirectoryLayout, is_legacy: bool = False) -> Source:
+def read_directory(root: Path, layout: DirectoryLayout, is_legacy: bool = False) -> sources.Source:
     """Read the directory `root`, or a single Parquet file. See `DecodeConfig.legacy_reading`."""
     root, files = (root.parent, [root]) if root.is_file() else (root, file_listing.list_files(root))
     # This order does not depend on the file system, on Unicode normalization or on case.
-    files = sorted(files, key=lambda path: (normalize_name(path).casefold(), path))
+    files = sorted(files, key=lambda path: (sources.normalize_name(path).casefold(), path))
     if dangling := [path for path in files if not path.exists()]:
         raise ValueError(f"Fix or remove these dangling links: {format_truncated_list(dangling)}.")
     images = list(filter(file_listing.is_image, files))
@@ -212,9 +204,9 @@ def read_directory(root: Path, layout: DirectoryLayout, is_legacy: bool = False)
     paths, labels, splits, groups = zip(*samples, strict=True)
     directory_names = None if from_table else sorted(set(labels))
     indices, class_names, targets = encode_targets(labels, directory_names)
-    names = np.array([normalize_name(path.relative_to(root).as_posix()) for path in paths])
+    names = np.array([sources.normalize_name(path.relative_to(root).as_posix()) for path in paths])
     items, split_names = np.array(paths, object), np.array(splits)
-    listing = Listing(items, indices, names, np.array(groups, object), split_names)
+    listing = sources.Listing(items, indices, names, np.array(groups, object), split_names)
     for reason, excluded in (
         ("have no class", sorted(set(images) - set(paths))),
         ("are not images", [p for p in other_files if p.suffix.lower() not in TABLE_SUFFIXES]),
@@ -231,4 +223,4 @@ def read_directory(root: Path, layout: DirectoryLayout, is_legacy: bool = False)
         description += (
             " The numbers are read as classes. If they are amounts, give --task regression."
         )
-    return Source(listing, class_names, 3, description, notes, targets=targets)
+    return sources.Source(listing, class_names, 3, description, notes, targets=targets)

@@ -18,7 +18,6 @@ from keras_selectaugment.data.sources import DirectoryLayout, Listing, Source, f
 
 
 def find_image_columns(path: Path) -> list[str]:
-    """Return the columns of a Parquet file that contain encoded images."""
     try:
         schema = pyarrow.parquet.read_schema(path)
     except pyarrow.ArrowInvalid as error:

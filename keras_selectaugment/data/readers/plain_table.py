@@ -6,14 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from keras_selectaugment.data.readers import split_names
 from keras_selectaugment.data.readers.class_directories import GROUP_WORDS
 from keras_selectaugment.data.readers.classes import MISSING_VALUE, UNLABELLED_NAME
 from keras_selectaugment.data.readers.image_index import ImageIndex, has_image_suffix
-from keras_selectaugment.data.readers.split_names import (
-    describe_pooled_splits,
-    infer_split,
-    parse_split_name,
-)
+from keras_selectaugment.data.readers.split_names import infer_split
 from keras_selectaugment.data.readers.targets import has_measurements, read_measurements
 from keras_selectaugment.data.sources import DirectoryLayout, format_truncated_list
 
@@ -184,18 +181,17 @@ class LabelTable:
         return None
 
     def read_splits(self, name: str, is_labelled: pd.Series) -> pd.Series:
-        """Return the split of each line, from the column `name`."""
         cells = self.cells[name]
         if (split := infer_split(name)) and (flags := _parse_booleans(cells)) is not None:
             return flags.map({True: split, False: "test" if split == "train" else "train"})
-        splits = {cell: parse_split_name(cell)[0] for cell in cells.unique()}
+        splits = {cell: split_names.parse_split_name(cell)[0] for cell in cells.unique()}
         if (is_invalid := cells.map(splits).isna() & is_labelled).any():
             line = is_invalid.idxmax()
             raise ValueError(
                 f"The column {name!r} of {self.path} has {cells[line][:100]!r} in line {line}. "
                 "Write train, validation or test, or rename the column if it does not state splits."
             )
-        self.notes += describe_pooled_splits(splits)
+        self.notes += split_names.describe_pooled_splits(splits)
         return cells.map(lambda cell: splits[cell] or "unlabelled")
 
     def find_group_columns(self) -> list[str]:
@@ -236,7 +232,6 @@ class LabelTable:
         return bool(self.find_named_label_columns() or self.find_label_candidates())
 
     def read_labels(self) -> tuple[pd.Series, list[str]]:
-        """Return each line's `Label` and the columns read."""
         option, task = self.layout.label_column, self.layout.task
         if option:
             names = [option] if option in self.cells else option.split(",")

@@ -34,7 +34,6 @@ def infer_split(name: str) -> str | None:
 
 
 def describe_pooled_splits(names: dict[str, str | None]) -> list[str]:
-    """Return a note for each split that several of the `names` map to."""
     members: dict[str | None, dict[str, str]] = {}
     for name, split in names.items():
         members.setdefault(split, {})[name.casefold()] = name

@@ -11,12 +11,9 @@ from typing import Any
 
 import pandas as pd
 
+from keras_selectaugment.data.readers import plain_table
 from keras_selectaugment.data.readers.image_index import ImageIndex
-from keras_selectaugment.data.readers.plain_table import (
-    LabelTable,
-    UnrelatedTableError,
-    apply_header,
-)
+from keras_selectaugment.data.readers.plain_table import LabelTable, UnrelatedTableError
 from keras_selectaugment.data.sources import DirectoryLayout
 
 MAX_TABLE_BYTES = 2**28
@@ -203,11 +200,10 @@ def _select_reader(path: Path, index: ImageIndex) -> LabelTable:
     cells = _read_delimited(path)
     if len(cells) and cells.iloc[:, :2].map(lambda c: c.startswith("gs://")).any(axis=1).all():
         return _read_vertex_csv(path, cells)
-    return _read_named_columns(path, apply_header(cells, index, path))
+    return _read_named_columns(path, plain_table.apply_header(cells, index, path))
 
 
 def read_table(path: Path, index: ImageIndex, layout: DirectoryLayout) -> LabelTable:
-    """Read the label file `path` in its format, and find its column of file names."""
     table = replace(_select_reader(path, index), layout=layout, is_legacy=index.is_legacy)
     table.select_file_column(index)
     return table

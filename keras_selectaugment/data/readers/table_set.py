@@ -7,24 +7,18 @@ from typing import Any
 
 import pandas as pd
 
+from keras_selectaugment.data import sources
+from keras_selectaugment.data.readers import split_names
 from keras_selectaugment.data.readers.class_directories import group_by_parent_directory
 from keras_selectaugment.data.readers.image_index import ImageIndex
 from keras_selectaugment.data.readers.plain_table import LabelTable
-from keras_selectaugment.data.readers.split_names import (
-    describe_pooled_splits,
-    infer_split,
-    parse_split_name,
-)
+from keras_selectaugment.data.readers.split_names import describe_pooled_splits, infer_split
 from keras_selectaugment.data.readers.table_files import TABLE_SUFFIXES, read_table
 from keras_selectaugment.data.readers.targets import clean_labels
-from keras_selectaugment.data.sources import (
-    DirectoryLayout,
-    Sample,
-    format_truncated_list,
-    normalize_name,
-)
+from keras_selectaugment.data.sources import DirectoryLayout, Sample, format_truncated_list
 
 _MAX_TABLES_PER_DIRECTORY = 10  # More are sidecar files, one for each image.
+_CVAT_EXPORT = "annotations.xml"
 _SHARD_SUFFIX = re.compile(r"[-_]\d+-of-\d+$")  # as in data-00001-of-00003
 
 
@@ -37,14 +31,10 @@ def _select_given_tables(labels: Path, paths: list[Path], index: ImageIndex) -> 
     labels = next((path for path in paths if path.samefile(labels)), labels)
     if index.infer_table_split(labels) != "train":
         return [labels]
-    siblings = [
-        path
-        for path in paths
-        if index.infer_table_split(path) in ("validation", "test")
-        and path.suffix == labels.suffix
-        and parse_split_name(path.stem)[1] == parse_split_name(labels.stem)[1]
-    ]
-    return [labels, *siblings]
+    _, words = split_names.parse_split_name(labels.stem)
+    paths = [p for p in paths if index.infer_table_split(p) in ("validation", "test")]
+    paths = [p for p in paths if split_names.parse_split_name(p.stem)[1] == words]
+    return [labels, *(path for path in paths if path.suffix == labels.suffix)]
 
 
 def _read_table_samples(
@@ -110,12 +100,8 @@ class TableSet:
     def __init__(self, index: ImageIndex, other_files: list[Path], layout: DirectoryLayout) -> None:
         self.index, self.root, self.layout, self.notes = index, index.root, layout, list[str]()
         self.tables, self.errors = list[LabelTable](), dict[Path, ValueError]()
-        paths = [
-            path
-            for path in other_files
-            if (path.suffix.lower() in TABLE_SUFFIXES or path.name == "annotations.xml")
-            and "submission" not in path.stem.lower()
-        ]
+        paths = [path for path in other_files if "submission" not in path.stem.lower()]
+        paths = [p for p in paths if p.suffix.lower() in TABLE_SUFFIXES or p.name == _CVAT_EXPORT]
         counts = Counter((p.parent, p.suffix) for p in paths if not _SHARD_SUFFIX.search(p.stem))
         paths = [p for p in paths if counts[p.parent, p.suffix] <= _MAX_TABLES_PER_DIRECTORY]
         given_paths = []
@@ -184,11 +170,11 @@ class TableSet:
     def _complete_samples(self, samples: list[Sample]) -> list[Sample]:
         """Give each sample a split, and merge the lines that name one image in one split."""
         samples = [s for s in samples if s.label != "" and s.split != "unlabelled"]
-        split_names = {}  # of the directories that are splits, and not a class such as "train"
+        directory_names = {}  # of the directories that are splits, and not a class such as "train"
         for parent, label in {(s.image.parent, s.label) for s in samples if not s.split}:
-            parts = map(normalize_name, reversed(parent.relative_to(self.root).parts))
-            split_names[parent] = next((n for n in parts if infer_split(n) and n != label), "")
-        splits = {name: infer_split(name) for name in split_names.values()}
+            parts = map(sources.normalize_name, reversed(parent.relative_to(self.root).parts))
+            directory_names[parent] = next((n for n in parts if infer_split(n) and n != label), "")
+        splits = {name: infer_split(name) for name in directory_names.values()}
         splits = splits if len(set(splits.values())) > 1 or any(s.split for s in samples) else {}
         self.notes += describe_pooled_splits(splits)
         labels: dict[Path, Any] = {}
@@ -202,7 +188,7 @@ class TableSet:
                     f"{sample.label}. Keep one label for each image or, if both are right, give "
                     "--task multi-label."
                 )
-            split = sample.split or splits.get(split_names[sample.image.parent]) or "train"
+            split = sample.split or splits.get(directory_names[sample.image.parent]) or "train"
             unique[sample.image, split] = sample._replace(split=split)
         split_counts = Counter(path for path, _ in unique)
         if repeated := [path for path, count in split_counts.items() if count > 1]:

@@ -42,7 +42,6 @@ def _read_bytes(path: Path, start: int, length: int) -> bytes:
 
 
 def _iterate_readers(builder: Any, split: str) -> Iterator[Callable[[], bytes]]:
-    """Yield for each record a function that reads it."""
     if builder.info.file_format != tfds.core.FileFormat.TFRECORD:
         raw = tfds.decode.DeserializeMethod.RAW_BYTES
         records = builder.as_data_source(split, deserialize_method=raw)

@@ -41,7 +41,6 @@ def _migrate_format_2(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_settings(stored: Any, path: Path) -> dict[str, Any]:
-    """Return `stored`, the content of the `settings.json` at `path`, in the current format."""
     if (
         not isinstance(stored, dict)
         or stored.get("version") not in range(1, FORMAT_VERSION + 1)
@@ -66,7 +65,6 @@ def migrate_settings(stored: Any, path: Path) -> dict[str, Any]:
 
 
 def compute_fingerprint(data: Data, format_version: int) -> str:
-    """Return the digest of `data` that a run of `format_version` has stored."""
     if format_version > 1:
         return data.fingerprint
     hasher = hashlib.sha256(repr((data.shape, data.class_names)).encode())

@@ -18,20 +18,8 @@ import numpy as np
 from keras_selectaugment.analysis.scores import BaseScores
 from keras_selectaugment.data import Data, DecodeConfig, Split
 from keras_selectaugment.files import TEMPORARY_PREFIX
-from keras_selectaugment.runs.directory.file_io import (
-    History,
-    explain_load_errors,
-    read_history,
-    read_json,
-    write_history,
-    write_json,
-    write_run_file,
-)
-from keras_selectaugment.runs.directory.migration import (
-    FORMAT_VERSION,
-    compute_fingerprint,
-    migrate_settings,
-)
+from keras_selectaugment.runs.directory import file_io, migration
+from keras_selectaugment.runs.directory.file_io import History, explain_load_errors, write_run_file
 from keras_selectaugment.runs.inference import References
 from keras_selectaugment.runs.settings import LEARNED_SELECTORS, Settings
 from keras_selectaugment.runs.tasks import RunTask, build_task
@@ -103,7 +91,8 @@ class Run:
     def _read_settings_file(self) -> dict[str, Any]:
         if not self.exists:
             raise FileNotFoundError(f"{self.path} is not a run: it has no settings.json.")
-        return migrate_settings(read_json(self._settings_path), self._settings_path)
+        stored = file_io.read_json(self._settings_path)
+        return migration.migrate_settings(stored, self._settings_path)
 
     @property
     def settings(self) -> Settings:
@@ -122,7 +111,7 @@ class Run:
 
     @property
     def class_names(self) -> list[str]:
-        return read_json(self.path / "class_names.json")
+        return file_io.read_json(self.path / "class_names.json")
 
     @property
     def task(self) -> RunTask:
@@ -163,7 +152,7 @@ class Run:
     def history(self) -> History:
         """The logs of each epoch. A run that has only fitted its linear head has none."""
         path = self.path / "history.csv"
-        return read_history(path) if path.exists() or self.trained_epochs else []
+        return file_io.read_history(path) if path.exists() or self.trained_epochs else []
 
     @property
     def has_result(self) -> bool:
@@ -171,7 +160,7 @@ class Run:
 
     @property
     def result(self) -> dict[str, Any]:
-        return read_json(self.path / "result.json")
+        return file_io.read_json(self.path / "result.json")
 
     @property
     def start_epoch(self) -> int:
@@ -241,7 +230,7 @@ class Run:
     def matches_data(self, data: Data) -> bool:
         """Return whether `data` has the samples and splits that the run was trained on."""
         stored = self._read_settings_file()
-        return stored["contents"]["data"] == compute_fingerprint(data, stored["version"])
+        return stored["contents"]["data"] == migration.compute_fingerprint(data, stored["version"])
 
     def _find_differences(self, settings: Settings) -> dict[str, str]:
         """The data and its labels are compared by content, and so not here."""
@@ -298,15 +287,15 @@ class Run:
         self, settings: Settings, data: Data, start_epoch: int = 0, is_update: bool = False
     ) -> None:
         stored = {
-            "version": FORMAT_VERSION,
+            "version": migration.FORMAT_VERSION,
             "settings": asdict(settings),
             "start": start_epoch,
             "contents": {"data": data.fingerprint, **_compute_file_digests(settings)},
             "reading": asdict(data.decode_config),
             "is_updated": is_update or (self.exists and self.is_updated),
         }
-        write_json(self._settings_path, stored)
-        write_json(self.path / "class_names.json", data.class_names)
+        file_io.write_json(self._settings_path, stored)
+        file_io.write_json(self.path / "class_names.json", data.class_names)
         self.write_arrays("splits", **data.split_digests)
 
     def start_update(self, settings: Settings, data: Data) -> Path:
@@ -345,7 +334,7 @@ class Run:
 
     def save_checkpoint(self, model: keras.Model, history: History) -> None:
         """Store the whole training state, and remove the previous checkpoint."""
-        write_history(self.path / "history.csv", history)
+        file_io.write_history(self.path / "history.csv", history)
         previous = list_epoch_files(self.checkpoint_directory)
         path = self.checkpoint_directory / f"epoch-{len(history)}.weights.h5"
         with write_run_file(path) as temporary_path:
@@ -381,7 +370,7 @@ class Run:
                 np.savez(directory / "scores.npz", **vars(scores), unknown=unknown_mask)
                 metrics = {f"test_{name}": value for name, value in scores.metrics.items()}
                 result = metrics | {"test_rows": len(scores.errors)} | record | result
-            write_json(directory / "result.json", result)
+            file_io.write_json(directory / "result.json", result)
         self._publish_staged_files()
 
     def _publish_staged_files(self) -> None:

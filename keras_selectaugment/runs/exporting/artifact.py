@@ -65,7 +65,6 @@ def _import_format(format: str) -> Any:
 
 
 def save_run_saved_model(run: Run, model: keras.Model) -> None:
-    """Write the SavedModel in the run's directory, unless it exists."""
     if not run.saved_model_path.exists():
         writer = _import_format("saved_model")
         with write_run_file(run.saved_model_path) as temporary_path:
@@ -92,10 +91,10 @@ def _load_samples(run: Run, data: str | None) -> np.ndarray:
     return split.sample(SAMPLE_COUNT).arrays()[0]
 
 
-def _measure_artifact(
-    path: Path, classify: Callable, predictor: Predictor, samples: np.ndarray
-) -> tuple[ExportResult, float]:
-    """Return the measurements, and the fraction of images whose class changes, ties aside."""
+def _verify_artifact(
+    path: Path, classify: Callable, predictor: Predictor, samples: np.ndarray, quantize: bool
+) -> ExportResult:
+    """Return the measurements, or raise `ValueError` if they exceed the limits."""
     # Images of another size and aspect ratio verify the preprocessing too.
     images = [*samples, *samples[:RESIZED_SAMPLE_COUNT].repeat(2, axis=1).repeat(3, axis=2)]
     batches = predict_batches(predictor.network, map(predictor.reading.pixels, images))
@@ -118,20 +117,18 @@ def _measure_artifact(
         mean_difference=float(differences.mean()),
         max_difference=float(differences.max()),
     )
-    return result, float(np.mean(margins > MAX_DIFFERENCE))
-
-
-def _check_agreement(result: ExportResult, changed_fraction: float, quantize: bool) -> None:
     agrees = result.max_difference <= MAX_DIFFERENCE
     if quantize:
+        changed_fraction = np.mean(margins > MAX_DIFFERENCE)  # of the classes, ties aside
         agrees = result.mean_difference <= MAX_QUANTIZED_MEAN_DIFFERENCE
-        agrees &= changed_fraction <= MAX_QUANTIZED_CHANGED_FRACTION
+        agrees &= bool(changed_fraction <= MAX_QUANTIZED_CHANGED_FRACTION)
     if not agrees:
         advice = " Export without --quantize." if quantize else ""
         raise ValueError(
             "Nothing was written, since the export disagrees with the Keras model: it gives "
             f"{result.describe_agreement()}.{advice}"
         )
+    return result
 
 
 def export(
@@ -168,8 +165,7 @@ def export(
         module.write_artifact(predictor, path, quantize)
         with explain_load_errors(output_path, "Nothing was written. Try another --format."):
             classify = module.load_artifact(path, predictor.task.output_name)
-        result, changed_fraction = _measure_artifact(path, classify, predictor, samples)
-        _check_agreement(result, changed_fraction, quantize)
+        result = _verify_artifact(path, classify, predictor, samples, quantize)
         if path.is_dir():
             with write_atomically(output_path) as temporary_path:
                 shutil.copytree(path, temporary_path)
