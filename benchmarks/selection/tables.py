@@ -34,7 +34,8 @@ def format_scores(scores):
 
 def print_leads(title, names, scores):
     """`scores` holds the accuracy of each seed, by scenario, method and whether it is averaged."""
-    rows = [[title, "Nothing", "Best recipe", "Best averaged", "Default", "Lead", "Over averaged"]]
+    headings = "Nothing", "Averaging alone", "Best recipe", "Best averaged", "Default"
+    rows = [[title, *headings, "Lead", "Over averaged"]]
     all_leads = []
     for name in (name for name in names if scores[name, "default", True]):
         default, cells, leads = scores[name, "default", True], [], []
@@ -43,12 +44,12 @@ def print_leads(title, names, scores):
             best = max(filter(runs.get, runs), key=lambda recipe: np.mean(runs[recipe]))
             cells.append(f"{best} {format_scores(runs[best])}")
             leads.append(np.mean(default) - np.mean(runs[best]))
-        nothing = format_scores(scores[name, "nothing", False])
-        rows.append([name, nothing, *cells, format_scores(default), *map("{:+.1f}".format, leads)])
+        plain = (format_scores(scores[name, "nothing", flag]) for flag in (False, True))
+        rows.append([name, *plain, *cells, format_scores(default), *map("{:+z.1f}".format, leads)])
         all_leads.append(leads)
     if len(all_leads) > 1:
-        medians = map("**{:+.1f}**".format, np.median(all_leads, axis=0))
-        rows.append(["**Median**", "", "", "", "", *medians])
+        medians = map("**{:+z.1f}**".format, np.median(all_leads, axis=0))
+        rows.append(["**Median**", *[""] * len(headings), *medians])
     if all_leads:
         print_table(rows)
 
