@@ -71,6 +71,7 @@ def run_unknown(options):
 
 def run_coverage(options):
     """Cross-validate 150 of a run's photos, and compare with their head on all the others."""
+    from keras_selectaugment.analysis.linear import FOLD_VARIANCE_FACTOR
     from keras_selectaugment.runs import Run, linear_head, plan
 
     run = Run(options.data[0])
@@ -83,7 +84,7 @@ def run_coverage(options):
         scores = linear_head.cross_validate_head(*arguments)
         outputs = linear_head.fit_head(*arguments)(features[is_other])
         accuracy = task.score(outputs, samples.take(is_other)).accuracy
-        low, high = scores.compute_interval(samples.groups[own], balanced=False)
+        low, high = scores.compute_interval(samples.groups[own], False, FOLD_VARIANCE_FACTOR)
         rows.append([low <= accuracy <= high, scores.accuracy, accuracy])
     print("covered {:.0%}, estimate {:.1%}, on the others {:.1%}".format(*np.mean(rows, axis=0)))
 

@@ -9,6 +9,8 @@ from sklearn.linear_model import Ridge
 from keras_selectaugment.data.splits import split_stratified
 
 FOLD_COUNT = 5
+FOLD_VARIANCE_FACTOR = 1 + FOLD_COUNT / (FOLD_COUNT - 1)
+"""The folds' models share training samples, which correlates their errors (Nadeau and Bengio)."""
 MAX_FIT_SAMPLES = 10_000
 
 

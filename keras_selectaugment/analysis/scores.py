@@ -43,8 +43,11 @@ class BaseScores(abc.ABC):
     def metrics(self) -> dict[str, float]: ...
 
     @abc.abstractmethod
-    def describe(self, groups: np.ndarray, samples: str) -> str:
-        """Return the first metric with its 95% interval, the phrase `samples`, and the others."""
+    def describe(self, groups: np.ndarray, samples: str, variance_factor: float = 1) -> str:
+        """Return the first metric with its 95% interval, the phrase `samples`, and the others.
+
+        `variance_factor` multiplies the variance that independent `groups` would give.
+        """
 
     @abc.abstractmethod
     def describe_sample(self, index: int, names: Sequence[str]) -> tuple[str, str]:
@@ -109,7 +112,9 @@ class Scores(BaseScores):
         accuracy = self.balanced_accuracy if balanced else self.accuracy
         return round(accuracy, 9), -float(self.loss.mean())
 
-    def compute_interval(self, groups: np.ndarray, balanced: bool) -> tuple[float, float]:
+    def compute_interval(
+        self, groups: np.ndarray, balanced: bool, variance_factor: float = 1
+    ) -> tuple[float, float]:
         """Return the 95% interval of the accuracy or the balanced accuracy.
 
         Samples with the same value in `groups` count as one observation. The interval is Wilson's,
@@ -117,7 +122,7 @@ class Scores(BaseScores):
         """
         weights = compute_balanced_weights(self.labels) if balanced else np.ones(len(groups))
         group_weights = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
-        effective_size = group_weights.sum() ** 2 / np.square(group_weights).sum()
+        effective_size = group_weights.sum() ** 2 / np.square(group_weights).sum() / variance_factor
         return compute_wilson_interval(np.average(self.is_correct, weights=weights), effective_size)
 
     @property
@@ -130,9 +135,9 @@ class Scores(BaseScores):
         levels = self.classes, self.classes
         return stats.contingency.crosstab(self.labels, self.predicted, levels=levels).count
 
-    def describe(self, groups: np.ndarray, samples: str) -> str:
+    def describe(self, groups: np.ndarray, samples: str, variance_factor: float = 1) -> str:
         def format_metric(value: float, balanced: bool) -> str:
-            low, high = self.compute_interval(groups, balanced)
+            low, high = self.compute_interval(groups, balanced, variance_factor)
             return f"{value:.2%} (95% interval {low:.1%} to {high:.1%})"
 
         sizes = np.unique(self.labels, return_counts=True)[1]
@@ -242,11 +247,15 @@ class TargetScores(BaseScores):
     def describe_sample(self, index: int, names: Sequence[str]) -> tuple[str, str]:
         return format_row(self.targets[index], names), format_row(self.predicted[index], names)
 
-    def _bootstrap_ratio(self, groups: np.ndarray, *terms: np.ndarray) -> np.ndarray:
+    def _bootstrap_ratio(
+        self, groups: np.ndarray, variance_factor: float, *terms: np.ndarray
+    ) -> np.ndarray:
         """Return the 95% interval of the ratio of the sums of two terms, by resampling `groups`."""
         inverse, generator = np.unique(groups, return_inverse=True)[1], np.random.default_rng(0)
         sums = np.array([np.bincount(inverse, term) for term in terms])
-        weights = (generator.exponential(size=sums.shape[1]) for _ in range(_RESAMPLE_COUNT))
+        weights = (
+            generator.gamma(1 / variance_factor, size=sums.shape[1]) for _ in range(_RESAMPLE_COUNT)
+        )
         resampled = np.array([sums @ each for each in weights])
         return np.quantile(resampled[:, 0] / np.maximum(resampled[:, 1], 1e-30), (0.025, 0.975))
 
@@ -265,9 +274,9 @@ class RegressionScores(TargetScores):
         mean_error = np.abs(self.predicted - self.targets).mean()
         return {"mean_absolute_error": float(mean_error), "r2": float(1 - self.errors.mean())}
 
-    def describe(self, groups: np.ndarray, samples: str) -> str:
+    def describe(self, groups: np.ndarray, samples: str, variance_factor: float = 1) -> str:
         errors = np.abs(self.predicted - self.targets).mean(axis=1)
-        low, high = self._bootstrap_ratio(groups, errors, np.ones(len(errors)))
+        low, high = self._bootstrap_ratio(groups, variance_factor, errors, np.ones(len(errors)))
         baseline = np.abs(self.targets - np.median(self.targets, axis=0)).mean()
         return (
             f"{errors.mean():.4g} (95% interval {low:.3g} to {high:.3g}) on {samples}. "
@@ -295,9 +304,11 @@ class TagScores(TargetScores):
         errors = self.errors
         return {"f1": float(1 - errors.mean()), "exact_match": float(np.mean(errors == 0))}
 
-    def describe(self, groups: np.ndarray, samples: str) -> str:
+    def describe(self, groups: np.ndarray, samples: str, variance_factor: float = 1) -> str:
         terms = 2 * self.predicted * self.targets, self.predicted + self.targets
-        low, high = self._bootstrap_ratio(groups, *(term.sum(axis=1) for term in terms))
+        low, high = self._bootstrap_ratio(
+            groups, variance_factor, *(term.sum(axis=1) for term in terms)
+        )
         f1, exact_match = self.metrics.values()
         return (
             f"{f1:.2%} (95% interval {low:.1%} to {high:.1%}) on {samples}. "

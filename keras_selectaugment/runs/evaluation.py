@@ -53,12 +53,13 @@ def _format_metric(scores: BaseScores, mask: Any = slice(None)) -> str:
 
 
 def _describe_scores(
-    split: Split, scored: Scored, leak_mask: np.ndarray, prefix: str
+    split: Split, scored: Scored, leak_mask: np.ndarray, prefix: str, variance_factor: float
 ) -> Iterator[str]:
     (scores, unknown_mask), group_count = scored, len(np.unique(split.groups))
     samples = format_count(len(split), "image")
     samples += f" in {format_count(group_count, 'group')}" * (group_count < len(split))
-    headline = f"{prefix}{scores.metric_name} {scores.describe(split.groups, samples)}"
+    description = scores.describe(split.groups, samples, variance_factor)
+    headline = f"{prefix}{scores.metric_name} {description}"
     yield headline[0].upper() + headline[1:]
     for mask, text in (
         (leak_mask, "duplicate training or validation images"),
@@ -93,6 +94,7 @@ def build_report(
     leak_mask: np.ndarray,
     data_description: list[str],
     prefix: str = "",
+    variance_factor: float = 1,
 ) -> RunReport:
     """Return the report on `split`, of which `model` has trained on the samples in `leak_mask`."""
     scores, class_names, settings = scored[0], run.class_names, run.settings
@@ -114,7 +116,7 @@ def build_report(
     return RunReport(
         title=f"{network} in {normalize_name(run.path.resolve().name)}",
         summary=[
-            *_describe_scores(split, scored, leak_mask, prefix),
+            *_describe_scores(split, scored, leak_mask, prefix, variance_factor),
             *_describe_selection(run, split, scores),
         ],
         data_description=data_description,

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_selectaugment.analysis.audit import audit_data
+from keras_selectaugment.analysis.linear import FOLD_VARIANCE_FACTOR
 from keras_selectaugment.analysis.report_page import RunReport
 from keras_selectaugment.data import Data
 from keras_selectaugment.data.outputs import check_outside, save_text
@@ -54,12 +55,14 @@ def _write_outputs(run: Run, model: keras.Model, data: Data, log: Log) -> None:
 
 def write_report(run: Run, model: keras.Model, data: Data) -> tuple[RunReport, Path]:
     """Write the report on the test data, or on the cross-validation. Return it with its path."""
-    split, leak_mask, prefix = data.test, data.get_leak_mask("test"), "test "
+    split, leak_mask, prefix, factor = data.test, data.get_leak_mask("test"), "test ", 1.0
     if run.result.get("is_cross_validated"):
-        split, prefix = data.join_splits(), "cross-validated "
+        split, prefix, factor = data.join_splits(), "cross-validated ", FOLD_VARIANCE_FACTOR
         leak_mask = np.zeros(len(split), bool)  # A group is in one fold.
     scored = evaluation.load_scores(run, split, model)
-    report = evaluation.build_report(run, model, split, scored, leak_mask, data.describe(), prefix)
+    report = evaluation.build_report(
+        run, model, split, scored, leak_mask, data.describe(), prefix, factor
+    )
     if (run.path / _AUDIT_PAGE).exists():
         report = replace(report, audit_url=_AUDIT_PAGE)
     return report, save_text(run.report_path, report.to_html())

@@ -135,15 +135,18 @@ def test_regression_and_tag_metrics_equal_those_of_scikit_learn(width, seed):
     assert f1 == pytest.approx(f1_score(tags.ravel(), predicted.ravel()))
 
 
-def test_bootstrap_interval_counts_a_group_once():
+@pytest.mark.parametrize("factor", [1, 2.25])
+def test_bootstrap_interval_counts_a_group_once(factor):
     errors = np.random.default_rng(0).exponential(size=(50, 1))
     scores = RegressionScores(
         np.arange(500.0)[:, None], np.arange(500.0)[:, None] + errors.repeat(10, 0)
     )
     low, high = re.search(
-        r"interval (\S+) to (\S+)\)", scores.describe(np.arange(500) // 10, "")
+        r"interval (\S+) to (\S+)\)", scores.describe(np.arange(500) // 10, "", factor)
     ).groups()
-    assert float(high) - float(low) == pytest.approx(3.92 * errors.std() / 50**0.5, rel=0.15)
+    assert float(high) - float(low) == pytest.approx(
+        3.92 * errors.std() * (factor / 50) ** 0.5, rel=0.15
+    )
 
 
 def test_coverage_table_gives_the_accuracy_above_each_probability():

@@ -68,7 +68,8 @@ def test_small_data_is_cross_validated_and_all_of_it_is_trained_on(tmp_path):
     write_photo(photos / "red/wrong.png", [0, 150, 0], 99)
     run, log = train(photos, tmp_path / "run")
     assert "No fine-tuning" in log and run.is_finished and run.settings.epochs == 0
-    assert "Cross-validated accuracy 98.36%" in log and "on 61 images" in log
+    # 61 independent images would give an interval from 91.3%.
+    assert "Cross-validated accuracy 98.36% (95% interval 84.9% to 99.8%) on 61 images" in log
     assert len(run.training_digests) == 61 and "red/wrong.png" in run.report_path.read_text()
     assert "1 of 61 labels may be wrong" in log  # from the cached features
     model = run.model_path.read_bytes()
