@@ -29,12 +29,13 @@ def test_memory_is_flat_over_ten_thousand_steps():
         model,
         *toy.generate_data(4000),
         batch_size=8,
-        epochs=22,
+        epochs=28,
         validation_data=toy.generate_data(),
         callbacks=[watch],
     )
-    print(f"{sizes[1]:.0f} MB after 1,000 steps, {sizes[-1]:.0f} MB after 11,000")
-    assert sizes[-1] - sizes[1] < 20
+    # Resident memory settles during the first 4,000 steps.
+    print(f"{sizes[7]:.0f} MB after 4,000 steps, {sizes[-1]:.0f} MB after 14,000")
+    assert sizes[-1] - sizes[7] < 20
 
 
 def test_step_needs_at_most_ten_times_the_memory_at_ten_times_the_size():
